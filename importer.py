@@ -1,0 +1,1531 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = []
+# ///
+# SPDX-License-Identifier: Apache-2.0
+"""Import Mastra agent traces as Kitaru sessions.
+
+`parse(payload, params)` turns `getTrace` responses into sessions and failures, and never touches the network.
+Kitaru never updates an imported session, so a trace is checked in full before any part of it is yielded, and a
+bad trace costs that trace alone.
+
+Kitaru loads this file by itself, under a module name of its own: it needs no sibling file and only the standard
+library. The sections follow the path of one trace, and each calls only those above it.
+"""
+
+from __future__ import annotations
+
+import codecs
+import gc
+import heapq
+import json
+import math
+import operator
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from decimal import MAX_PREC, Context, Decimal, InvalidOperation
+from functools import cache, cached_property, lru_cache, reduce
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+__all__ = ["InvalidImport", "parse"]
+__version__ = "0.1.0"
+
+_Json = dict[str, Any]
+
+# ---- 1. Limits and params --------------------------------------------------------------------------------------------
+
+_MIB = 2**20
+_MAX_PAYLOAD_BYTES = 512 * _MIB
+_MAX_UNREADABLE_ITEMS = 10_000
+_MAX_NESTING = 200  # Kitaru stops at 254 levels, and our envelopes add a few.
+
+# What Kitaru's columns and indexes can hold.
+_MAX_ID_BYTES = 2600
+_MAX_SUBAGENT_ID_CHARS = 255
+_MAX_TOKENS = 2**63 - 1
+_MAX_COST_DIGITS = 16_383  # On each side of the decimal point.
+_FIRST_INSTANT = datetime.min.replace(tzinfo=UTC)
+_LAST_INSTANT = datetime.max.replace(tzinfo=UTC)
+
+_PARAM_CHOICES = {"replay_context": "history-only", "missing_parents": "reattach"}
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_EXPORT_AGAIN = "export the trace again, without editing it"
+_GET_FULL_TRACE = (
+    "save full traces with `importer.py fetch`, `mastra api trace get ID --verbose` or GET /api/observability/traces/ID"
+)
+
+
+class InvalidImport(ValueError):
+    """The parameters, the query, the connection or the payload as a whole cannot be used."""
+
+
+class _Fault(Exception):
+    """One trace cannot be imported. The text gives the place and the cause, then the remedy."""
+
+
+class _NoTrace(_Fault):
+    """An item of the payload is something other than a full trace."""
+
+
+class _Params(NamedTuple):
+    namespace: str | None
+    history_only: bool
+    reattach: bool
+
+
+def _quote(value: object) -> str:
+    """Show a user's value in a message: short, and with anything unprintable escaped."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxstring = 1, 120
+    return shortener.repr(value)
+
+
+def _refuse_unknown(given: Iterable[str], known: list[str], what: str) -> None:
+    for name in given:
+        if name not in known:
+            raise InvalidImport(f"unknown {what} {_quote(name)}; use only {', '.join(known)}")
+
+
+def _check_params(params: Mapping[str, Any]) -> _Params:
+    _refuse_unknown(params, ["source_namespace", *_PARAM_CHOICES], "parameter")
+    for name, choice in _PARAM_CHOICES.items():
+        if params.get(name) not in (None, choice):
+            raise InvalidImport(f"{name} cannot be {_quote(params[name])}; set it to {choice!r} or leave it out")
+    namespace = params.get("source_namespace")
+    if namespace is not None and not (
+        type(namespace) is str and namespace.strip() and not _UNSTORABLE.search(namespace)
+    ):
+        raise InvalidImport(f"source_namespace cannot be {_quote(namespace)}; use a name such as 'production'")
+    return _Params(namespace, bool(params.get("replay_context")), bool(params.get("missing_parents")))
+
+
+# ---- 2. Output records -----------------------------------------------------------------------------------------------
+# The mapping builds plain dicts under Kitaru's field names. Kitaru's classes validate them; where Kitaru is
+# absent, these records stand in.
+
+_NO_TOKENS = dict.fromkeys(("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens"))
+_NODE_DEFAULTS = dict.fromkeys(
+    "error input_text_selector output_text_selector system_prompt_selector requested_model model model_provider "
+    "model_params tokens cost tool_name subagent_id".split()
+)
+
+
+class _Record(SimpleNamespace):
+    """A session, node, token count or failure, with the attributes of Kitaru's class for it."""
+
+    def model_dump_json(self) -> str:
+        return json.dumps(vars(self), default=_json_form, separators=(",", ":"), check_circular=False)
+
+
+def _json_form(value: _Record | datetime | Decimal) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    return vars(value) if isinstance(value, _Record) else str(value)
+
+
+def _session_record(session: _Json) -> _Record:
+    record = _Record(**session)
+    record.nodes = [_node_record(node) for node in session["nodes"]]
+    return record
+
+
+def _node_record(node: _Json) -> _Record:
+    record = _Record()
+    record.__dict__.update({**_NODE_DEFAULTS, "reasoning_selectors": [], "links": [], "children": [], **node})
+    if record.tokens:
+        record.tokens = _Record(**_NO_TOKENS | record.tokens)
+    return record
+
+
+# ---- 3. JSON loading -------------------------------------------------------------------------------------------------
+# Sessions come out in order of time, yet only one trace is held decoded at once. So a first pass finds where each
+# item lies, without decoding those that are laid out as Mastra writes them.
+
+_SEPARATORS = re.compile(rb"(?:[ \t\r\n,]++|\xef\xbb\xbf)*+")  # Joined files bring their BOMs along.
+_TRACE_HEAD = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w-]+)"\s*,\s*)?"spans"')
+_SPANS_KEY = re.compile(rb'"spans"')
+_START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
+_UNINDENTED_LINE = re.compile(rb"\n(?=[^\s,\]}])")
+_ESCAPED_QUOTE_OR_SLASH = re.compile(rb'\\[\\"]')
+_BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
+_ALL_BUT_BRACES_AND_QUOTES = bytes(set(range(256)) - set(b'{}"'))
+_UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
+    rb"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
+)
+_LINE_COUNT_BLOCK = 2**16
+
+_WRONG_FILE_STARTS = {b"<": "an HTML page", b"\x1f\x8b": "a gzip archive", b"PK\x03\x04": "a zip archive"}
+_WRONG_FILE_KEYS = {  # A key that gives away an object which is not a trace. The first match wins.
+    "resourceSpans": "an OpenTelemetry (OTLP) payload",
+    "exportedSpan": "a raw exporter event",
+    "events": "a TestExporter file",
+    "metrics": "a list of metrics",
+    "logs": "a list of logs",
+    "scores": "a list of scores",
+    "branches": "a list of branches",
+    **dict.fromkeys(("pagination", "delta", "page", "traces"), "a trace list, which holds only root spans"),
+    **dict.fromkeys(("span", "spanId"), "a single span"),
+}
+
+
+class _Item(NamedTuple):
+    """Where one top-level value of a payload lies."""
+
+    position: int  # From 1.
+    start: int
+    end: int
+    whole: bool  # False if its end could not be found, so that it runs to the next unindented line.
+
+
+class _Payload:
+    """A payload as UTF-8 bytes."""
+
+    def __init__(self, payload: bytes) -> None:
+        self.data = payload
+        encoding = json.detect_encoding(payload)
+        if not encoding.startswith("utf-8"):
+            try:  # The incremental decoder lets a file end in the middle of a character.
+                text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(payload)
+            except UnicodeError:
+                raise InvalidImport(f"the file is not valid {encoding} text; save it as UTF-8") from None
+            self.data = text.encode(errors="backslashreplace")
+
+    @cached_property
+    def _lines_before_block(self) -> list[int]:
+        blocks = range(0, len(self.data), _LINE_COUNT_BLOCK)
+        return [0, *accumulate(self.data.count(b"\n", at, at + _LINE_COUNT_BLOCK) for at in blocks)]
+
+    def locate(self, offset: int) -> str:
+        """Name a place by its line and byte column, without counting from the top for every fault."""
+        block, within = divmod(offset, _LINE_COUNT_BLOCK)
+        line = self._lines_before_block[block] + self.data.count(b"\n", offset - within, offset) + 1
+        column = offset - self.data.rfind(b"\n", 0, offset)
+        return f"line {line}, column {column}"
+
+
+class _NonFinite(Exception):
+    """Stops the usual decoder at a number that needs repair."""
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise _NonFinite
+    return number
+
+
+_FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_SKIPPING_DECODER = json.JSONDecoder(parse_int=len)
+
+
+def _find_items(data: bytes) -> Iterator[_Item]:
+    """Find the members of an array, values in a row, or any mix of the two."""
+    offset, position, in_array = 0, 0, False
+    while (offset := _SEPARATORS.match(data, offset).end()) < len(data):  # type: ignore[union-attr]
+        if data.startswith(b"]" if in_array else (b"[", b"]"), offset):
+            in_array = data.startswith(b"[", offset)
+            offset += 1
+            continue
+        position += 1
+        end = _end_of_plain_trace(data, offset) or _end_of_value(data, offset)
+        if end:
+            item = _Item(position, offset, end, whole=True)
+        else:
+            next_line = _UNINDENTED_LINE.search(data, offset)
+            item = _Item(position, offset, next_line.start() if next_line else len(data), whole=False)
+            in_array = False
+        yield item
+        offset = item.end
+    if in_array:
+        yield _Item(position + 1, len(data), len(data), whole=False)
+
+
+def _end_of_plain_trace(data: bytes, start: int) -> int | None:
+    """Guess that a trace ends just before the next one's spans, and prove it by the braces outside strings."""
+    head = _TRACE_HEAD.match(data, start)
+    if not head:
+        return None
+    following = _SPANS_KEY.search(data, head.end())
+    end = data.rfind(b"}", start, following.start() if following else len(data)) + 1
+    marks = _ESCAPED_QUOTE_OR_SLASH.sub(b"", data[start:end]).translate(_BRACE_STEPS, _ALL_BUT_BRACES_AND_QUOTES)
+    pieces = marks.replace(b'""', b"").split(b'"')  # Outside and inside strings, by turns.
+    steps = memoryview(b"".join(pieces[::2])).cast("b")
+    open_until_the_end = len(pieces) % 2 and all(accumulate(steps[:-1]))
+    return end if open_until_the_end and sum(steps) == 0 and end else None
+
+
+def _end_of_value(data: bytes, start: int) -> int | None:
+    """Decode ever larger windows until one holds the value. Latin-1 keeps offsets in bytes."""
+    size = 2**12
+    while True:
+        window = data[start : start + size].decode("latin-1")
+        try:
+            return start + _SKIPPING_DECODER.raw_decode(window)[1]
+        except RecursionError:
+            return None
+        except json.JSONDecodeError as error:
+            if len(window) < size or not _breaks_off(error):
+                return None
+        size *= 4
+
+
+def _breaks_off(error: json.JSONDecodeError) -> bool:
+    longest_cut_token = len(r"\ud83d\ude00")
+    return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - longest_cut_token
+
+
+def _decode(payload: _Payload, item: _Item) -> tuple[Any, bool]:
+    """Return an item's value, and whether it may hold something that Kitaru cannot store."""
+    source = payload.data[item.start : item.end].rstrip(b"\r\n")
+    try:
+        text = source.decode()
+        try:
+            return _FINITE_DECODER.decode(text), b"\\" in source and bool(_UNSTORABLE_ESCAPE.search(source))
+        except _NonFinite:
+            return json.loads(text), True
+    except (ValueError, RecursionError) as error:
+        raise _decoding_fault(payload, item, error) from None
+
+
+def _decoding_fault(payload: _Payload, item: _Item, error: ValueError | RecursionError) -> _Fault:
+    for start, kind in _WRONG_FILE_STARTS.items():
+        if payload.data.startswith(start, item.start):
+            return _NoTrace(f"this is {kind}, not a JSON trace; {_GET_FULL_TRACE}")
+    offset, remedy = 0, "remove that value from the trace"
+    if isinstance(error, RecursionError):
+        problem = f"a value is nested more than {_MAX_NESTING} deep in the item"
+    elif isinstance(error, json.JSONDecodeError):
+        cut = not item.whole and _breaks_off(error)
+        offset, remedy = len(error.doc[: None if cut else error.pos].encode()), "download or export it again"
+        problem = "the JSON breaks off" if cut else f"the JSON is not valid ({error.msg.removesuffix(' at')})"
+    elif isinstance(error, UnicodeDecodeError):
+        offset, problem, remedy = error.start, "the text is cut or is not UTF-8", "export it again and save it as UTF-8"
+    else:
+        problem = "a number has more than 4300 digits in the item"
+    place = payload.locate(item.start + offset)
+    if not item.whole and item.start + offset < item.end - 1:
+        place += f", and nothing more could be read up to {payload.locate(item.end)}"
+    fault = _Fault if _TRACE_HEAD.match(payload.data, item.start) else _NoTrace
+    return fault(f"{problem} at {place}; {remedy}")
+
+
+def _unwrap(value: Any) -> _Json:
+    """Return the trace that an item holds, or say what the item is instead."""
+    for wrapper in ("data", "trace"):
+        if type(value) is dict and type(value.get(wrapper)) is dict and "spans" not in value:
+            value = value[wrapper]
+    if kind := _wrong_file_kind(value):
+        raise _NoTrace(f"this is {kind}, not a full trace; {_GET_FULL_TRACE}")
+    trace: _Json = value
+    return trace
+
+
+def _wrong_file_kind(value: Any) -> str | None:
+    if type(value) is not dict:
+        return f"the value {_quote(value)}"
+    spans = value.get("spans")
+    if "traceId" not in value or spans is None:
+        if spans is None and "spanId" not in value and (value.get("error") or "message" in value):
+            return f"an error from Mastra's API or CLI ({_quote(_error_message(value.get('error') or value))})"
+        for key, kind in _WRONG_FILE_KEYS.items():
+            if key in value:
+                return kind
+        if spans is None and "traceId" not in value:
+            return f"an object with the keys {_quote(list(value))}"
+    # Hidden inputs leave `attributes` in place, so only that key tells a light trace from a full one.
+    if spans and type(spans) is list and all(type(span) is dict and "attributes" not in span for span in spans):
+        return "a light trace, which has no inputs, outputs or token counts"
+    return None
+
+
+def _error_message(error: Any) -> str:
+    message = error.get("message") or error.get("name") if type(error) is dict else error
+    return (type(message) is str and message.strip()) or "Mastra recorded an error without a message"
+
+
+def _peek_trace_id(payload: _Payload, item: _Item) -> str | None:
+    head = _TRACE_HEAD.match(payload.data, item.start)
+    return head[1].decode() if head and head[1] else None
+
+
+def _earliest_start(payload: _Payload, item: _Item) -> datetime:
+    """Return a time that no span of the item starts before."""
+    stamps = _START_TIME.findall(payload.data, item.start, item.end)
+    try:
+        return max(min(map(datetime.fromisoformat, map(bytes.decode, stamps))), _FIRST_INSTANT)
+    except (ValueError, TypeError):  # No stamp, or one that is malformed or has no zone.
+        return _FIRST_INSTANT
+
+
+# ---- 4. Span validation ----------------------------------------------------------------------------------------------
+
+_AGENT, _WORKFLOW = "agent_run", "workflow_run"
+_GENERATION, _STEP, _INFERENCE = "model_generation", "model_step", "model_inference"
+_TOOL, _PROCESSOR = "tool_call", "processor_run"
+_RUNS = (_AGENT, _WORKFLOW)
+_MODEL_SPANS = (_GENERATION, _STEP, _INFERENCE)
+_ROLES = {  # The span types that rules speak of. A span of any other type only passes its children through.
+    **{kind: kind for kind in (_AGENT, _PROCESSOR, *_MODEL_SPANS)},
+    **dict.fromkeys((_TOOL, "mcp_tool_call", "client_tool_call", "provider_tool_call"), _TOOL),
+}
+_PROCESSOR_ENTITIES = ("input_processor", "input_step_processor", "output_processor", "output_step_processor")
+
+_MASK = "[REDACTED]"
+_WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
+_CREDENTIAL_NAME = (  # Matched against a key's words, in lower case with spaces between.
+    r"token(?!i[sz]|s? ?(count|limit|usage|budget|type|detail))|secret(?!ar)|pass ?(word|wd|phrase|code)|cookie"
+    r"|credential|authori[sz]ation|bearer|jwt|connection ?string|(api|access|private|auth) ?key"
+    r"|\b(o?auth|authentication|creds|pwd|pass|pat|dsn)\b"
+    r"|(?<!cache )(?<!idempotency )(?<!partition )(?<!sort )(?<!public )\bkeys?( \d+)?$"
+)
+
+
+class _Span:
+    """A checked span. Links point only downwards, so that a trace is freed without the cycle collector."""
+
+    id: str
+    parent_id: str | None
+    type: str
+    role: str | None  # See _ROLES.
+    started: datetime
+    ended: datetime | None
+    order: tuple[datetime, int | float, str]  # Among siblings.
+    input: Any
+    output: Any
+    attributes: _Json
+    metadata: _Json
+    fields: _Json  # All other fields that are not null, `metadata` and `error` among them.
+    children: list[_Span]
+    members: list[_Span]  # The nearest descendants that have a role.
+    status: str
+
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+    repaired: tuple[str, ...] = ()  # Names of fields.
+    reattached: bool = False
+    resumes: bool = False
+    was_resumed: bool = False
+    answered_by: _Json | None = None  # On an inference: the model that its step names.
+    tokens: dict[str, int] | None = None
+    cost: Decimal | None = None
+
+
+def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT_AGAIN) -> _Fault:
+    return _Fault(f"span {_quote(span_id)}, {field}: {problem}; {remedy}")
+
+
+def _warn(span: _Span, text: str) -> None:
+    span.warnings += (f"span {_quote(span.id)}, {text}",)
+
+
+def _at(value: Any, *path: str) -> Any:
+    """Follow keys into data that may have any shape."""
+    for key in path:
+        value = value.get(key) if type(value) is dict else None
+    return value
+
+
+def _run_id(span: _Span) -> str | None:
+    run_id = span.fields.get("runId") or span.metadata.get("runId")
+    return run_id if type(run_id) is str else None
+
+
+def _id_problem(value: Any) -> str | None:
+    if type(value) is not str or not value:
+        return f"{_quote(value)} is not an id"
+    if len(value) > _MAX_ID_BYTES // 4 and len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES:
+        return f"Kitaru cannot store an id of more than {_MAX_ID_BYTES} bytes"
+    return None
+
+
+def _check_trace_id(trace: _Json) -> str:
+    if problem := _id_problem(trace.get("traceId")):
+        raise _Fault(f"traceId: {problem}; {_EXPORT_AGAIN}")
+    return _UNSTORABLE.sub("\ufffd", trace["traceId"])
+
+
+def _raw_spans(trace: _Json) -> list[_Json]:
+    """Return a trace's spans once they are known to be objects that are safe to recurse into."""
+    raws = trace.get("spans")
+    if type(raws) is not list or not raws:
+        raise _Fault(f"spans: {_quote(raws)} holds no root span; {_GET_FULL_TRACE}")
+    for raw in raws:
+        if type(raw) is not dict:
+            raise _Fault(f"spans: {_quote(raw)} is not a span; {_EXPORT_AGAIN}")
+    if _too_deep(gc.get_referents(*raws)):
+        raw, field = next((raw, field) for raw in raws for field in raw if _too_deep([raw[field]]))
+        problem = f"Kitaru cannot store a value nested more than {_MAX_NESTING} deep"
+        raise _span_fault(raw.get("spanId"), _quote(field), problem, "remove that value from the trace")
+    return raws
+
+
+def _too_deep(values: list[Any]) -> bool:
+    for _ in range(_MAX_NESTING):
+        values = gc.get_referents(*values)  # The contents of all lists and dicts of one level, in one C call.
+        if not values:
+            return False
+    return any(type(value) in (dict, list) for value in values)
+
+
+def _read_spans(trace: _Json, trace_id: str, needs_repair: bool) -> dict[str, _Span]:
+    spans: dict[str, _Span] = {}
+    checked_metadata = None
+    for raw in _raw_spans(trace):
+        span = _read_repaired_span(raw, trace_id) if needs_repair else _read_span(raw, trace_id)
+        if spans.setdefault(span.id, span) is not span:
+            raise _span_fault(span.id, "spanId", "two spans have this id", "keep only the later of the two rows")
+        if span.metadata != checked_metadata:  # Mastra hands the same metadata down to most spans.
+            checked_metadata = _mask_credentials(span.metadata)
+        if "requestContext" in span.fields:
+            _mask_credentials(span.fields["requestContext"])
+        if span.role in _MODEL_SPANS or "parameters" in span.attributes:
+            _mask_model_settings(span.attributes)
+    return spans
+
+
+def _read_span(raw: _Json, trace_id: str) -> _Span:
+    span = _Span()
+    span.fields = fields = {name: value for name, value in raw.items() if value is not None}
+    span.id = span_id = raw.get("spanId")  # type: ignore[assignment]
+    span.parent_id = parent_id = raw.get("parentSpanId")
+    span.type = kind = raw.get("spanType")  # type: ignore[assignment]
+    span.input = fields.pop("input", None)
+    span.output = fields.pop("output", None)
+    span.attributes = attributes = fields.pop("attributes", {})
+    span.metadata = metadata = fields.get("metadata", {})
+    is_event = fields.get("isEvent", False)
+    if problem := _id_problem(span_id):
+        raise _span_fault(raw.get("name"), "spanId", problem)
+    if not (type(kind) is type(fields.get("name", "")) is type(fields.get("parentSpanId", "")) is str):
+        raise _type_fault(span, ("spanType", kind), ("name", raw.get("name") or ""), ("parentSpanId", parent_id))
+    if not (type(attributes) is type(metadata) is dict):
+        raise _span_fault(span_id, "metadata" if type(attributes) is dict else "attributes", "it is not an object")
+    if is_event not in (True, False):
+        raise _span_fault(span_id, "isEvent", f"{_quote(is_event)} is neither true nor false")
+    if fields.get("traceId", trace_id) != trace_id:
+        raise _span_fault(span_id, "traceId", f"it belongs to the trace {_quote(raw['traceId'])}")
+
+    span.started = started = _instant(span, "startedAt")
+    span.ended = ended = _instant(span, "endedAt") if "endedAt" in fields else None
+    if ended and ended < started:
+        raise _span_fault(span_id, "endedAt", "the span ends before it starts", "correct its times")
+    index = attributes.get("stepIndex", attributes.get("sequenceNumber"))
+    span.order = (started, index if type(index) is int else 0, span.id)
+    span.role = _ROLES.get(span.type)
+    if span.type == "memory_operation" and raw.get("entityType") in _PROCESSOR_ENTITIES:
+        span.role = _PROCESSOR
+    span.children = []
+    span.status = "completed" if ended or is_event else "in_progress"
+    if "error" in fields:
+        span.status, span.error = "failed", _error_message(fields["error"])
+    return span
+
+
+def _type_fault(span: _Span, *candidates: tuple[str, object]) -> _Fault:
+    field, value = next((field, value) for field, value in candidates if type(value) is not str)
+    return _span_fault(span.id, field, f"{_quote(value)} is not text")
+
+
+def _instant(span: _Span, field: str) -> datetime:
+    text = span.fields.pop(field, None)
+    try:
+        instant = datetime.fromisoformat(text)
+        if instant.tzinfo and _FIRST_INSTANT < (instant := instant.astimezone(UTC)) < _LAST_INSTANT:
+            return instant
+    except (TypeError, ValueError, OverflowError):
+        pass
+    problem = f"{_quote(text)} is not a time with a zone, within the years 1 to 9999"
+    raise _span_fault(span.id, field, problem, "write it like 2026-01-31T09:30:00.000Z")
+
+
+def _read_repaired_span(raw: _Json, trace_id: str) -> _Span:
+    storable = _storable(raw)
+    span = _read_span(storable, trace_id)
+    span.repaired = tuple(sorted(field for field in storable if field not in raw or storable[field] != raw[field]))
+    for field in span.repaired:
+        _warn(span, f"{_quote(field)}: NUL or a lone surrogate became U+FFFD, or a non-finite number became null")
+    return span
+
+
+def _storable(value: Any) -> Any:
+    """Copy a value, without what Kitaru would reject."""
+    if type(value) is str:
+        return _UNSTORABLE.sub("\ufffd", value)
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    if type(value) is list:
+        return [_storable(member) for member in value]
+    if type(value) is not dict:
+        return value
+    copy = {key: _storable(member) for key, member in value.items()}
+    for number, key in enumerate(sorted(filter(_UNSTORABLE.search, value)), 1):
+        new_key = _storable(key)
+        while new_key in copy:
+            new_key += f"#{number}"
+        copy[new_key] = copy.pop(key)
+    return copy
+
+
+@lru_cache(maxsize=2**12)
+def _names_credential(key: str) -> bool:
+    return bool(re.search(_CREDENTIAL_NAME, _WORD_BREAK.sub(" ", key).lower().strip()))
+
+
+def _mask_credentials(value: Any) -> Any:
+    if type(value) is list:
+        for member in value:
+            _mask_credentials(member)
+    elif type(value) is dict:
+        for key, member in value.items():
+            if _names_credential(key):
+                is_count = "tokens" in key.lower() and str(member).isdecimal()
+                if member is not None and type(member) is not bool and not is_count:
+                    value[key] = _MASK
+            elif type(member) is not str:
+                _mask_credentials(member)
+    return value
+
+
+def _mask_model_settings(attributes: _Json) -> None:
+    if "providerOptions" in attributes:
+        _mask_credentials(attributes["providerOptions"])
+    if parameters := attributes.get("parameters"):
+        if headers := _at(_mask_credentials(parameters), "headers"):
+            parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
+
+
+# ---- 5. Tree building ------------------------------------------------------------------------------------------------
+
+_IN_ORDER = operator.attrgetter("order")
+
+
+class _Tree(NamedTuple):
+    """One invocation, which becomes one session."""
+
+    spans: list[_Span]  # Depth-first, from the root.
+    segments: list[_Span]  # The root, then its resumptions.
+    runs: list[list[_Span]]  # The segments of every run that began in this tree.
+
+
+def _build_trees(spans: dict[str, _Span], reattach: bool) -> list[_Tree]:
+    ordered = sorted(spans.values(), key=_IN_ORDER)
+    runs = _join_resumptions([span for span in ordered if span.type in _RUNS], spans)
+    tops = []
+    for span in ordered:
+        if span.parent_id in spans:
+            spans[span.parent_id].children.append(span)
+        else:
+            tops.append(span)
+    roots = _choose_roots(tops, ordered[0])
+    if len(tops) > len(roots):
+        _adopt(roots, sorted(set(tops) - set(roots), key=_IN_ORDER), reattach)
+    trees = []
+    for root in roots:
+        root.parent_id = None
+        subtree = _walk(root)
+        own_runs = [runs[span.id] for span in subtree if span.id in runs]
+        trees.append(_Tree(subtree, runs.get(root.id, [root]), own_runs))
+    if sum(len(tree.spans) for tree in trees) < len(spans):
+        reached = {span for tree in trees for span in tree.spans}
+        raise _cycle_fault(next(span for span in ordered if span not in reached))
+    return trees
+
+
+def _cycle_fault(span: _Span) -> _Fault:
+    return _span_fault(span.id, "parentSpanId", f"{_quote(span.parent_id)} leads into a cycle, never to a root")
+
+
+def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dict[str, list[_Span]]:
+    """Return each run's segments under the id of its first. A resumption with no parent goes under that one."""
+    runs: dict[str, list[_Span]] = {}
+    latest: dict[tuple[str, str, str | None], list[_Span]] = {}
+    marked = {span: _marked_resumed(span, spans.get(span.parent_id or "")) for span in ordered_runs}
+    for span in sorted(ordered_runs, key=lambda span: (span.started, marked[span])):
+        identity = (span.type, str(span.fields.get("entityId")), _run_id(span))
+        segments = latest.get(identity)
+        if segments and marked[span]:
+            span.resumes = segments[-1].was_resumed = True
+            segments.append(span)
+            if span.parent_id not in spans:
+                span.parent_id = segments[0].id
+        else:
+            runs[span.id] = latest[identity] = [span]
+    return runs
+
+
+def _marked_resumed(run: _Span, parent: _Span | None = None) -> bool:
+    """Metadata is inherited, so a new run inside a resumed step has the step's mark without resuming anything."""
+    if run.fields.get("name", "").endswith(" (resumed)"):
+        return True
+    mark = ("resumed", "resumedFromSpanId")
+    inherited = parent and parent.type not in _RUNS and all(parent.metadata.get(k) == run.metadata.get(k) for k in mark)
+    return run.metadata.get("resumed") is True and not inherited
+
+
+def _choose_roots(tops: list[_Span], first: _Span) -> list[_Span]:
+    """Choose among the spans whose parent is not in the trace."""
+    if not tops:
+        raise _cycle_fault(first)
+    runs = [span for span in tops if span.type in _RUNS]
+    if runs:  # If each names a parent, those parents belong to an outside tracer.
+        return [run for run in runs if not run.parent_id] or runs
+    parentless = [span for span in tops if not span.parent_id]
+    if len(parentless) != 1:
+        problem = f"the trace has no root, as the run that this {_quote(tops[0].type)} span belongs to is absent"
+        raise _span_fault(tops[0].id, "parentSpanId", problem, "export the whole trace, with its run spans")
+    return parentless
+
+
+def _adopt(roots: list[_Span], strays: list[_Span], reattach: bool) -> None:
+    """Hang each stray under the latest span that may host it and was open at its start, in its own run if any is."""
+    for stray in strays:
+        if stray.parent_id and not reattach:
+            remedy = "export the whole trace or, if a span filter dropped the parent, set missing_parents to 'reattach'"
+            raise _span_fault(stray.id, "parentSpanId", f"{_quote(stray.parent_id)} is absent", remedy)
+    # A host is offered only after the top of its own subtree has been placed, so no cycle can form.
+    tops = [*roots, *sorted(strays, key=lambda span: (span.type not in _RUNS, span.type != _GENERATION))]
+    sweep = [(max(top.started, span.started), span) for top in tops for span in _walk(top)]
+    hosts: dict[tuple[str, str | None], list[_Span]] = {}
+    root_set, stray_set, adoptive = set(roots), set(strays), set()
+    for _, span in sorted(sweep, key=operator.itemgetter(0)):
+        run_id = _run_id(span)
+        if span in stray_set:
+            kind = "root" if not span.parent_id else "run" if span.role in (_GENERATION, None) else "any"
+            host = _open_host(hosts, kind, run_id, span.started) or roots[0]
+            if span.parent_id:
+                span.reattached = True
+                _warn(span, f"parentSpanId: {_quote(span.parent_id)} is absent; reattached under {_quote(host.id)}")
+            span.parent_id = host.id
+            host.children.append(span)
+            adoptive.add(host)
+        is_run = span.type in _RUNS or span in root_set
+        for kind, fits in (("root", span in root_set), ("run", is_run), ("any", is_run or span.type == _GENERATION)):
+            for key in {(kind, run_id), (kind, None)} if fits else ():
+                hosts.setdefault(key, []).append(span)
+    for host in adoptive:
+        host.children.sort(key=_IN_ORDER)
+
+
+def _open_host(
+    hosts: dict[tuple[str, str | None], list[_Span]], kind: str, run_id: str | None, at: datetime
+) -> _Span | None:
+    stack = hosts.get((kind, run_id)) or hosts.get((kind, None), [])
+    while len(stack) > 1 and (stack[-1].ended or at) < at:
+        stack.pop()
+    return stack[-1] if stack else None
+
+
+def _walk(top: _Span) -> list[_Span]:
+    """List a subtree depth-first, and give each span its members."""
+    subtree, stack = [], [top]
+    top.members = []
+    while stack:
+        span = stack.pop()
+        subtree.append(span)
+        if span.children:
+            for child in span.children:
+                if child.role:
+                    span.members.append(child)
+                child.members = [] if child.role else span.members
+            stack += reversed(span.children)
+    return subtree
+
+
+def _members(span: _Span, role: str) -> list[_Span]:
+    return [member for member in span.members if member.role == role]
+
+
+def _main_generation(run: _Span) -> _Span | None:
+    """Return the generation that runs an agent's loop. A later one only writes the thread's title."""
+    return min(_members(run, _GENERATION), key=_IN_ORDER, default=None) if run.type == _AGENT else None
+
+
+# ---- 6. Status -------------------------------------------------------------------------------------------------------
+# Most bad endings leave no `error` on the run, and each Mastra version marks them in another place.
+
+_ABORTED, _TRIPPED = "The run was aborted", "A tripwire stopped the run"
+_BAD_FINISH_REASONS = {
+    "error": "The model call failed",
+    "aborted": _ABORTED,
+    "tripwire": "An abort or a tripwire stopped the run",
+}
+_BAD_OUTCOMES = {"error": "The run failed", "abort": _ABORTED, "interrupted": _ABORTED, "blocked": _TRIPPED}
+_BAD_WORKFLOW_STATUSES = {
+    "failed": "The workflow failed",
+    "canceled": "The workflow was canceled",
+    "tripwire": _TRIPPED,
+}
+_WAITING = ("suspended", "suspend", "paused", "waiting")
+
+
+def _judge_run(run: _Span) -> None:
+    if run.error:
+        return
+    generation, outcome = _main_generation(run), run.fields.get("outcome")
+    finish_reason = generation and generation.attributes.get("finishReason")
+    if run.type == _AGENT:
+        state = _at(run.output, "status")
+        run.error = _agent_failure(run, generation) or (_ABORTED if state == "aborted" else None)
+    else:  # A workflow's output is the user's data, never a marker.
+        state = run.attributes.get("status")
+        run.error = _workflow_failure(run, str(state))
+    run.error = run.error or _BAD_FINISH_REASONS.get(str(finish_reason)) or _BAD_OUTCOMES.get(str(outcome))
+    if run.error:
+        run.status = "failed"
+    elif run.ended and not run.was_resumed and (state in _WAITING or finish_reason in _WAITING or outcome in _WAITING):
+        run.status = "in_progress"
+
+
+def _workflow_failure(run: _Span, state: str) -> str | None:
+    headline = _BAD_WORKFLOW_STATUSES.get(state)
+    cause = headline and next((step.error for step in run.children if step.error), None)
+    return f"{headline}: {cause}" if cause else headline
+
+
+def _agent_failure(run: _Span, generation: _Span | None) -> str | None:
+    for span in (run, *_deciding_processors(run, generation)):
+        tripwire = span.attributes.get("tripwireAbort") or _at(span.output, "tripwire")
+        if tripwire or _at(span.fields, "error", "name") == "TripWire":
+            reason = _at(tripwire, "reason") or tripwire or span.error
+            return f"{_TRIPPED}: {reason.strip()}" if type(reason) is str else _TRIPPED
+        if span.error and not run.ended:  # A run that ended by itself outlived the error.
+            return f"The processor {_quote(span.fields.get('entityId'))} failed: {span.error}"
+    return generation.error if generation and not run.ended else None
+
+
+def _deciding_processors(run: _Span, generation: _Span | None) -> list[_Span]:
+    """List the processors whose tripwire or error would have ended the run, as no retry followed."""
+    holders = [run]
+    finish_reason = generation and generation.attributes.get("finishReason")
+    if not finish_reason or str(finish_reason) in _BAD_FINISH_REASONS:
+        last_step = _members(generation or run, _STEP)[-1:]
+        holders += [step for step in last_step if step.attributes.get("finishReason") != "retry"]
+        holders += [generation] if generation and not last_step else []
+    return [processor for holder in holders for processor in _members(holder, _PROCESSOR)]
+
+
+# ---- 7. Tokens and cost ----------------------------------------------------------------------------------------------
+# Mastra repeats usage on the inference, its step and their generation, while Kitaru adds up all nodes. So each
+# total keeps only what its parts do not cover.
+
+_COUNTERS = (  # Kitaru's name, and the group and key under which Mastra keeps it in `usage`.
+    ("input_tokens", None, "inputTokens"),
+    ("output_tokens", None, "outputTokens"),
+    ("cached_input_tokens", "inputDetails", "cacheRead"),
+    ("reasoning_tokens", "outputDetails", "reasoning"),
+)
+_PART_ROLES = {_GENERATION: (_STEP, _INFERENCE), _STEP: (_INFERENCE,)}
+_REDACTION_LIKE = r"(?is)\[.*\]|<.*>|[\W_x]+|.{3}….{3}|.*(redacted|hidden|masked|removed|filtered).*"
+_EXACT = Context(prec=MAX_PREC)
+
+_Parts = dict[_Span, list[_Span]]  # For each model span, the spans whose usage it includes.
+
+
+def _count_usage(trees: list[_Tree]) -> None:
+    """Leave each token and each dollar on exactly one span."""
+    parts = {span: _read_usage(span) for tree in trees for span in tree.spans if span.role in _MODEL_SPANS}
+    for tree in trees:
+        for segments in tree.runs:
+            if len(segments) > 1:
+                _link_segments(segments, parts)
+    included = {part for own in parts.values() for part in own}
+    for tree in trees:
+        totals = [span for span in tree.spans if span in parts and span not in included]
+        hidden = [span for span in tree.spans if "internalUsage" in span.attributes]
+        scopes = [_scope(total, parts) for total in totals]
+        session_tokens = [_settle_tokens(scope, parts) for scope in scopes]
+        for span in hidden:
+            session_tokens.append(_counts(span, "internalUsage"))
+            span.tokens = _add_counts([span.tokens or {}, session_tokens[-1]])
+        if max(_add_counts(session_tokens).values(), default=0) > _MAX_TOKENS:
+            raise _span_fault(tree.spans[0].id, "usage", "the run has more tokens than Kitaru can store")
+        if any(span.cost is not None for scope in scopes for span in scope):
+            _place_costs(tree.spans[0], scopes, parts, bool(hidden))
+
+
+def _read_usage(span: _Span) -> list[_Span]:
+    """Read a model span's own figures, and return its parts."""
+    span.tokens = _counts(span, "usage")
+    if "costContext" in span.attributes:
+        span.cost = _cost(span)
+    roles = _PART_ROLES.get(span.type)
+    if not roles:
+        return []
+    run_id = _run_id(span)  # Span filters can leave another run's calls right under this span.
+    return [part for part in span.members if part.role in roles and (not run_id or _run_id(part) in (run_id, None))]
+
+
+def _counts(span: _Span, field: str) -> dict[str, int]:
+    usage = span.attributes.get(field)
+    if type(usage) is not dict:
+        if usage is None or type(usage) is str:
+            return {}
+        raise _span_fault(span.id, f"attributes.{field}", f"{_quote(usage)} is not an object")
+    counts = {}
+    for name, group, key in _COUNTERS:
+        holder = usage.get(group) if group else usage
+        count = holder.get(key) if type(holder) is dict else None
+        if count is None or (type(count) is str and not re.fullmatch(r"[-+.\d]*", count)):
+            continue  # Words in place of a count are the work of the redaction filter, whose text is configurable.
+        if type(count) not in (int, float) or count < 0 or count % 1:
+            path = ".".join(filter(None, ("attributes", field, group, key)))
+            raise _span_fault(span.id, path, f"{_quote(count)} is not a whole number of tokens", "correct or remove it")
+        counts[name] = int(count)
+    return counts
+
+
+def _cost(span: _Span) -> Decimal | None:
+    context = span.attributes["costContext"]
+    amount = _at(context, "estimatedCost")
+    if amount is None or (type(amount) is str and re.fullmatch(_REDACTION_LIKE, amount)):
+        return None
+    try:
+        cost = Decimal(str(amount))
+        if cost >= 0 and cost.adjusted() < _MAX_COST_DIGITS and int(cost.as_tuple().exponent) >= -_MAX_COST_DIGITS:
+            return cost if context.get("costUnit") == "USD" else None
+    except (InvalidOperation, ValueError):
+        pass
+    problem = f"{_quote(amount)} is negative, not a number or too long to store"
+    raise _span_fault(span.id, "attributes.costContext.estimatedCost", problem, "correct or remove it")
+
+
+def _link_segments(segments: list[_Span], parts: _Parts) -> None:
+    """Stop a resumed agent from counting again what its earlier segments used."""
+    previous, last_call_counts = None, None
+    for generation in filter(None, map(_main_generation, segments)):
+        steps = [step for step in parts[generation] if _step_counts(step, parts)]
+        # After an approval, the first step repeats the suspended call without making it.
+        if steps and "messageId" not in steps[0].attributes and _step_counts(steps[0], parts) == last_call_counts:
+            for repeat in _scope(steps.pop(0), parts):
+                repeat.tokens, repeat.cost = {}, None
+        if steps:
+            last_call_counts = _step_counts(steps[-1], parts)
+        # Versions that leave the suspended generation without usage carry the total over to the next.
+        if previous and not previous.tokens and previous.cost is None:
+            parts[generation].append(previous)
+        previous = generation
+
+
+def _step_counts(step: _Span, parts: _Parts) -> dict[str, int]:
+    return step.tokens or _add_counts([call.tokens or {} for call in parts[step]])
+
+
+def _scope(total: _Span, parts: _Parts) -> list[_Span]:
+    """List a span and all that it includes, each before its own parts."""
+    scope = [total]
+    for span in scope:
+        scope += parts[span]
+    return scope
+
+
+def _add_counts(addends: list[dict[str, int]]) -> dict[str, int]:
+    if len(addends) == 1:
+        return addends[0]
+    total: dict[str, int] = {}
+    for counts in addends:
+        for name, count in counts.items():
+            total[name] = total.get(name, 0) + count
+    return total
+
+
+def _settle_tokens(scope: list[_Span], parts: _Parts) -> dict[str, int]:
+    """Take from each span what its parts cover, from the calls upwards, and return the scope's total."""
+    totals: dict[_Span, dict[str, int]] = {}
+    for span in reversed(scope):
+        own = totals[span] = span.tokens or {}
+        if not parts[span]:
+            continue
+        covered = _add_counts([totals[part] for part in parts[span]])
+        if covered == own:
+            span.tokens = None
+            continue
+        totals[span] = covered | own
+        span.tokens = {name: count for name, count in own.items() if count != covered.get(name)}
+        for name, count in span.tokens.items():
+            if count > covered.get(name, 0):
+                span.tokens[name] = count - covered.get(name, 0)
+            elif name in covered:  # The parts exceed the total, and the total wins.
+                for part in _scope(span, parts)[1:]:
+                    part.tokens = {other: kept for other, kept in (part.tokens or {}).items() if other != name}
+    return totals[scope[0]]
+
+
+def _add_costs(costs: Iterable[Decimal | None]) -> Decimal | None:
+    known = [cost for cost in costs if cost is not None]
+    return reduce(_EXACT.add, known) if known else None
+
+
+def _place_costs(root: _Span, scopes: list[list[_Span]], parts: _Parts, has_hidden_calls: bool) -> None:
+    """Put cost where Kitaru's cost evaluator reads it, on the calls or else on the root, if that can be exact."""
+    standing = [_standing_costs(scope[0], parts) for scope in scopes]
+    totals = [_add_costs(costs.values()) for costs in standing]
+    on_calls = [_costs_on_calls(scope, total) for scope, total in zip(scopes, totals, strict=True) if total is not None]
+    if all(on_calls):
+        standing = on_calls
+    elif None not in totals and not has_hidden_calls:
+        standing = [{root: _add_costs(totals)}]
+    for scope in scopes:
+        for span in scope:
+            span.cost = None
+    for costs in standing:
+        for span, cost in costs.items():
+            span.cost = cost
+
+
+def _standing_costs(total: _Span, parts: _Parts) -> dict[_Span, Decimal | None]:
+    """A span's cost wins over those of its parts."""
+    spans = [total]
+    for span in spans:
+        if span.cost is None:
+            spans += parts[span]
+    return {span: span.cost for span in spans}
+
+
+def _costs_on_calls(scope: list[_Span], total: Decimal) -> dict[_Span, Decimal | None]:
+    costs = {span: span.cost for span in scope if span.type == _INFERENCE}
+    if len(costs) == 1:
+        return dict.fromkeys(costs, total)
+    return costs if _add_costs(costs.values()) == total else {}
+
+
+# ---- 8. Node mapping -------------------------------------------------------------------------------------------------
+
+_CUT_STRING_END = "…[truncated]"
+_LOSS_MARKER = re.compile(  # What Mastra leaves in place of a whole value.
+    r"\[(?:REDACTED|MaxDepth|Circular(?: Reference)?|Function|Symbol(?:\(.*\))?|…\d+ more items|[A-Z][A-Z\d_]*_\d+"
+    r"|Buffer length=\d+|(?:\w*Array|ArrayBuffer|DataView) byteLength=\d+)\]"
+)
+_FILTERED_KEYS = frozenset(  # Mastra's default filter replaces their values, with a text of the user's choice.
+    "password token secret key apikey auth authorization bearer bearertoken jwt credential clientsecret privatekey "
+    "refresh ssn".split()
+)
+
+
+def _shows_loss(value: Any) -> bool:
+    """Tell whether Mastra truncated or redacted any part of a value."""
+    pending: list[tuple[str, Any]] = [("", value)]
+    for key, member in pending:
+        if type(member) is dict:
+            if "__truncated" in member:
+                return True
+            pending += member.items()
+        elif type(member) is list:
+            pending += [(key, element) for element in member]
+        elif type(member) is str:
+            if _is_marker(key, member):
+                return True
+            if member.startswith(("{", "[")):  # The filter also redacts inside JSON text.
+                pending.append((key, _json_or_none(member)))
+    return False
+
+
+def _is_marker(key: str, text: str) -> bool:
+    if "…" in text:
+        partly_redacted = len(text) == len("abc…xyz") and text[3] == "…" and key not in ("text", "content")
+        if partly_redacted or text.endswith(_CUT_STRING_END):
+            return True
+    if text.startswith("[") and _LOSS_MARKER.fullmatch(text):
+        return True
+    return _is_filtered_key(key) and bool(re.fullmatch(_REDACTION_LIKE, text))
+
+
+@lru_cache(maxsize=2**12)
+def _is_filtered_key(key: str) -> bool:
+    return _WORD_BREAK.sub("", key).lower() in _FILTERED_KEYS
+
+
+def _json_or_none(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _node(span: _Span, trace_id: str) -> _Json:
+    node = {
+        "external_id": span.id,
+        "parent_external_id": span.parent_id,
+        "trace_id": trace_id,
+        "node_type": "span",
+        "name": span.fields.get("name", span.type),
+        "status": span.status,
+        "started_at": span.started,
+        "ended_at": span.ended,
+        "inputs": span.input,
+        "outputs": span.output,
+        "attributes": span.attributes,
+        "metadata": {"mastra": span.fields},
+    }
+    if span.error:
+        node["error"] = span.error
+    if span.tokens:
+        node["tokens"] = span.tokens
+    if span.cost is not None:
+        node["cost"] = span.cost
+    _ROLE_MAPPERS.get(span.role or span.type, _select_plain_text)(span, node)
+    return node
+
+
+def _text_field(span: _Span, holder: _Json, field: str) -> str | None:
+    value = holder.get(field)
+    if value is None or type(value) is str:
+        return value or None
+    raise _type_fault(span, (field, value))
+
+
+def _map_agent(span: _Span, node: _Json) -> None:
+    _select_conversation(span, node)
+    if span.parent_id and not span.resumes:
+        agent_id = _text_field(span, span.fields, "entityId")
+        if agent_id and len(agent_id) > _MAX_SUBAGENT_ID_CHARS:
+            agent_id = agent_id[:_MAX_SUBAGENT_ID_CHARS]
+            _warn(span, f"entityId: subagent_id holds only its first {_MAX_SUBAGENT_ID_CHARS} characters")
+        node["node_type"], node["subagent_id"] = "subagent_call", agent_id
+
+
+def _map_tool(span: _Span, node: _Json) -> None:
+    _select_plain_text(span, node)
+    node["node_type"], node["tool_name"] = "tool_call", _text_field(span, span.fields, "entityId")
+    for field, value in (("input", span.input), ("output", span.output)):
+        if field in span.repaired or _shows_loss(value):
+            span.attributes[f"{field}s_bounded"] = True
+
+
+def _map_model(span: _Span, node: _Json) -> None:
+    _select_conversation(span, node)
+    attributes = span.attributes
+    requested = model = _text_field(span, attributes, "model")
+    provider = _text_field(span, attributes, "provider")
+    if span.answered_by and not span.error:  # After a fallback, some versions name the model that failed.
+        model = _text_field(span, span.answered_by, "modelId") or model
+        provider = _text_field(span, span.answered_by, "modelProvider") or provider
+    if model:
+        node["requested_model"] = requested
+    node["model"] = _text_field(span, attributes, "responseModel") or model
+    node["model_provider"] = provider and provider.partition(".")[0]
+    if type(attributes.get("parameters")) is dict:
+        node["model_params"] = attributes["parameters"]
+    if span.type == _INFERENCE:
+        node["node_type"] = "llm_call"
+    elif span.type == _GENERATION:
+        node["reasoning_selectors"] = _reasoning_selectors(span.output)
+    elif type(span.metadata.get("modelMetadata")) is dict and (calls := _members(span, _INFERENCE)):
+        calls[-1].answered_by = span.metadata["modelMetadata"]
+
+
+def _map_chunk(span: _Span, node: _Json) -> None:
+    kind = span.attributes.get("chunkType")
+    if kind == "text":
+        node["output_text_selector"] = _output_selector(span.output)
+    elif kind == "reasoning" and (selector := _output_selector(span.output)):
+        node["reasoning_selectors"] = [selector]
+
+
+def _select_plain_text(span: _Span, node: _Json) -> None:
+    if type(span.input) is str:
+        node["input_text_selector"] = ""
+    if type(span.output) is str:
+        node["output_text_selector"] = ""
+
+
+def _select_conversation(span: _Span, node: _Json) -> None:
+    """Point at the newest user message, the first system message and the answer."""
+    node["output_text_selector"] = _output_selector(span.output)
+    messages, prefix = span.input, ""
+    if type(messages) is dict and "messages" in messages:
+        messages, prefix = messages["messages"], "/messages"
+    if type(messages) is list:
+        indexes = range(len(messages))
+        node["input_text_selector"] = _first_text(messages, reversed(indexes), "user", prefix)
+        node["system_prompt_selector"] = _first_text(messages, indexes[:1], "system", prefix)
+    elif messages is not None:
+        node["input_text_selector"] = _message_selector(messages, "user", prefix)
+
+
+def _first_text(messages: list[Any], indexes: Iterable[int], role: str, prefix: str) -> str | None:
+    for index in indexes:
+        message = messages[index]
+        if type(message) is not dict or message.get("role") == role:
+            return _message_selector(message, role, f"{prefix}/{index}")
+    return None
+
+
+def _message_selector(message: Any, role: str, pointer: str) -> str | None:
+    """Point at a message's text: bare, as content, or in the parts of a model, UI or stored message."""
+    if type(message) is str and role != "user":
+        return None
+    for key in ("content", "parts"):
+        if type(message) is dict and key in message:
+            message, pointer = message[key], f"{pointer}/{key}"
+    if type(message) is list:
+        for index, part in enumerate(message):
+            if type(part) is dict and part.get("type") == "text" and type(part.get("text")) is str:
+                return f"{pointer}/{index}/text"
+    return pointer if type(message) is str else None
+
+
+def _output_selector(output: Any) -> str | None:
+    if type(output) is dict:
+        return "/text" if type(output.get("text")) is str else None
+    return "" if type(output) is str else None
+
+
+def _reasoning_selectors(output: Any) -> list[str]:
+    entries = _at(output, "reasoning")
+    return [
+        f"/reasoning/{index}/{'/'.join(path)}"
+        for index, entry in enumerate(entries if type(entries) is list else ())
+        for path in (("payload", "text"), ("text",))
+        if type(_at(entry, *path)) is str
+    ]
+
+
+_ROLE_MAPPERS: dict[str, Callable[[_Span, _Json], None]] = {
+    _AGENT: _map_agent,
+    _TOOL: _map_tool,
+    "model_chunk": _map_chunk,
+    **dict.fromkeys(_MODEL_SPANS, _map_model),
+}
+
+# ---- 9. Replay -------------------------------------------------------------------------------------------------------
+
+_REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a replay, and the text for people.
+    "not_declared": "history-only memory is not declared",
+    "not_an_agent_run": "the root is not an agent run",
+    "not_completed": "the run did not complete",
+    "resumed": "the run was resumed",
+    "no_input": "the run has no recorded input",
+    "no_thread": "the run has no thread",
+    "outputs_hidden": "the run's output is hidden",
+    "no_single_context": "there is not exactly one initial context",
+    "malformed_message": "a message in the context is malformed",
+    "context_altered": "the context was truncated, redacted or repaired",
+    "prompt_rewritten": "the prompt was rewritten before the model saw it",
+    "unfinished_span": "a span is unfinished",
+    "reattached_span": "a span was reattached",
+    "working_memory": "the run used working memory",
+    "semantic_recall": "the run used semantic recall",
+    "observational_memory": "the run used observational memory",
+    "prepare_step": "the run used prepareStep",
+    "custom_processor": "the run used a processor that is not one of Mastra's defaults",
+    "client_or_provider_tool": "the run used a client or provider tool",
+}
+_MESSAGE_ROLES = ("system", "user", "assistant", "tool")
+_PROCESSOR_REASONS = {  # By processor id. Mastra's defaults give no reason; an id that is not here is a custom one.
+    **dict.fromkeys(("message-history", "memory-input-filter", "provider-history-compat", "unsupported-file-handler")),
+    **dict.fromkeys(("prefill-error-handler", "stream-error-retry-processor", "trailing-assistant-guard")),
+    "working-memory": "working_memory",
+    "semantic-recall": "semantic_recall",
+    "observational-memory": "observational_memory",
+    "prepare-step": "prepare_step",
+}
+_PROCESSORS_THAT_KEEP_THE_CONTEXT = ("message-history", "memory-input-filter", "stream-error-retry-processor")
+
+
+def _thread_id(root: _Span) -> str | None:
+    thread = root.fields.get("threadId") or root.metadata.get("threadId") or root.attributes.get("conversationId")
+    return thread if type(thread) is str and thread else None
+
+
+def _initial_context(root: _Span) -> _Span | None:
+    """Return the generation whose input is what the model saw, with recalled history."""
+    generations = _members(root, _GENERATION) if root.type == _AGENT else []
+    messages = _at(generations[0].input, "messages") if len(generations) == 1 else None
+    return generations[0] if messages and type(messages) is list else None
+
+
+def _replay_reasons(tree: _Tree, context: _Span | None, declared: bool) -> list[str]:
+    root, last = tree.segments[0], tree.segments[-1]
+    tools = root.attributes.get("availableTools")
+    checks = {
+        "not_declared": not declared,
+        "not_an_agent_run": root.type != _AGENT,
+        "not_completed": last.status != "completed",
+        "resumed": last.resumes or _marked_resumed(root),
+        "no_input": not root.input,
+        "no_thread": not _thread_id(root),
+        "outputs_hidden": last.status == "completed" and last.output is None,
+        "no_single_context": not context,
+        "working_memory": type(tools) is list and "updateWorkingMemory" in tools,
+    }
+    found: set[str | None] = {code for code, holds in checks.items() if holds}
+    found.update(_span_reasons(tree.spans), _context_reasons(context) if context else ())
+    return [code for code in _REPLAY_REASONS if code in found]
+
+
+def _span_reasons(spans: list[_Span]) -> Iterator[str | None]:
+    for span in spans:
+        if not span.ended and not span.fields.get("isEvent"):
+            yield "unfinished_span"
+        if span.reattached:
+            yield "reattached_span"
+        if span.role == _TOOL:
+            if span.type in ("client_tool_call", "provider_tool_call"):
+                yield "client_or_provider_tool"
+        elif span.role == _PROCESSOR or span.fields.get("entityType") in _PROCESSOR_ENTITIES:
+            processor_id = str(span.fields.get("entityId"))
+            if reason := _PROCESSOR_REASONS.get(processor_id, "custom_processor"):
+                yield reason
+            elif processor_id not in _PROCESSORS_THAT_KEEP_THE_CONTEXT and _changed_prompt(span):
+                yield "prompt_rewritten"
+
+
+def _changed_prompt(processor: _Span) -> bool:
+    output = processor.output if type(processor.output) is dict else {}
+    if "prompt" in output or output.get("retry") or processor.attributes.get("messageListMutations"):
+        return True
+    return any(key in output and output[key] != _at(processor.input, key) for key in ("messages", "systemMessages"))
+
+
+def _context_reasons(context: _Span) -> Iterator[str]:
+    messages, steps = context.input["messages"], _members(context, _STEP) or _members(context, _INFERENCE)
+    if "input" in context.repaired or _shows_loss(messages):
+        yield "context_altered"
+    if not all(map(_is_message, messages)):
+        yield "malformed_message"
+    elif steps and _differs_from_flattened(messages, steps[0].input):
+        yield "prompt_rewritten"
+    # Old versions write no span for a client tool: the loop just ends on a call that nothing ran.
+    if steps and steps[-1].type == _STEP and _at(steps[-1].output, "toolCalls") and not _members(steps[-1], _TOOL):
+        yield "client_or_provider_tool"
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        type(message) is dict and message.get("role") in _MESSAGE_ROLES and type(message.get("content")) in (str, list)
+    )
+
+
+def _differs_from_flattened(messages: list[_Json], flattened: Any) -> bool:
+    """Compare what survives in a step's input: the roles, and the system and user text."""
+    if type(flattened) is not list or not flattened:
+        return False
+    if len(flattened) != len(messages):
+        return True
+    for message, flat in zip(messages, flattened, strict=True):
+        if type(flat) is not dict or flat.get("role") != message["role"]:
+            return True
+        if message["role"] in ("system", "user") and not _same_text(message["content"], flat.get("content")):
+            return True
+    return False
+
+
+def _same_text(content: str | list[Any], flat: Any) -> bool:
+    if type(content) is str or type(flat) is not str:
+        return bool(content == flat)
+    texts = [part.get("text") if type(part) is dict else part for part in content]
+    if all(type(text) is str for text in texts):
+        return "".join(texts) == flat  # type: ignore[arg-type]
+    stand_in = r"\[[^\]]*\]"  # Such as [file].
+    return bool(re.fullmatch("".join(re.escape(text) if type(text) is str else stand_in for text in texts), flat))
+
+
+def _add_replay(session: _Json, tree: _Tree, declared: bool) -> None:
+    context = _initial_context(tree.spans[0])
+    codes = _replay_reasons(tree, context, declared)
+    reasons = [_REPLAY_REASONS[code] for code in codes]
+    session["metadata"]["mastra"]["replay"] = {
+        "eligible": not reasons,
+        "history_only_declared": declared,
+        "reasons": reasons,
+        "context_span_id": context.id if context else None,
+        "context_input_pointer": "/messages" if context else None,
+    }
+    if not declared:
+        return
+    messages = context.input["messages"] if context else []
+    envelope = {"version": 1, "source": "recalled", "complete": not reasons, "messages": messages}
+    if reasons:  # The state "eligible" belongs to another kind of envelope, and the server would refuse it.
+        envelope["reason"] = "; ".join(reasons)
+        session["metadata"] |= {"mastra_replay_state": "ineligible", "mastra_replay_reason": codes[0]}
+    session["inputs"] = {"mastra_conversation_context": envelope, "supplied_messages": session["inputs"]}
+    if session["input_text_selector"] is not None:
+        session["input_text_selector"] = "/supplied_messages" + session["input_text_selector"]
+
+
+# ---- 10. parse -------------------------------------------------------------------------------------------------------
+
+_FETCH_ERROR_KEY = "fetchError"  # A fetcher cannot yield a failure, so it yields a trace id with this key instead.
+
+
+def parse(payload: bytes, params: Mapping[str, Any] | None = None) -> Iterator[Any]:
+    """Yield a session for each invocation, in order of start time, and a failure for each bad trace.
+
+    Items are Kitaru's `ImportedSession` and `ImportFailure` where Kitaru is installed, and records with the same
+    attributes elsewhere. `InvalidImport` is raised before any item, for bad `params` or a payload without a trace.
+    """
+    make_session, make_failure = _output_classes()
+    for item in _convert(payload, _check_params(params or {})):
+        yield make_session(item) if "nodes" in item else make_failure(**item)
+
+
+@cache
+def _output_classes() -> tuple[Callable[[_Json], Any], Callable[..., Any]]:
+    try:
+        from kitaru.task.importer import ImportedNode, ImportedSession, ImportFailure
+    except ImportError:
+        return _session_record, _Record
+    if "parent_external_id" not in ImportedNode.model_fields:
+        raise InvalidImport("the installed Kitaru is too old for this importer; upgrade it to 0.27 or later")
+    return ImportedSession.model_validate, ImportFailure
+
+
+def _convert(data: bytes, params: _Params) -> Iterator[_Json]:
+    if len(data) > _MAX_PAYLOAD_BYTES:
+        raise InvalidImport(f"the file is over {_MAX_PAYLOAD_BYTES // _MIB} MiB; divide it with `importer.py split`")
+    payload = _Payload(data)
+    traces, failures = _index(payload)
+    yield from failures
+    yield from _in_start_order(payload, traces, params)
+
+
+def _failure(position: int, trace_id: str | None, fault: _Fault) -> _Json:
+    subject = f"trace {_quote(trace_id)}" if trace_id else f"item {position}"
+    joint = ", " if str(fault).startswith("span ") else ": "
+    return {
+        "line": position,
+        "external_id": None if _id_problem(trace_id) else trace_id,
+        "error": f"{subject}{joint}{fault}",
+    }
+
+
+def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
+    """Group the copies of each trace, and report the items that cannot be told to be one."""
+    traces: dict[str, list[_Item]] = {}
+    failures: list[_Json] = []
+    has_bad_trace = False
+    for item in _find_items(payload.data):
+        trace_id = _peek_trace_id(payload, item)
+        try:
+            if not (trace_id and item.whole and payload.data.find(b'"attributes"', item.start, item.end) > 0):
+                trace_id = _check_trace_id(_unwrap(_decode(payload, item)[0]))
+            if _id_problem(trace_id):
+                _check_trace_id({"traceId": trace_id})
+            traces.setdefault(trace_id, []).append(item)
+        except _Fault as fault:
+            has_bad_trace |= not isinstance(fault, _NoTrace)
+            failures.append(_failure(item.position, trace_id, fault))
+            if len(failures) > _MAX_UNREADABLE_ITEMS:
+                first = failures[0]["error"]
+                raise InvalidImport(
+                    f"over {_MAX_UNREADABLE_ITEMS} items are unreadable, starting with {first}"
+                ) from None
+    if not traces and not has_bad_trace:
+        raise InvalidImport(failures[0]["error"] if failures else f"the file holds no trace; {_GET_FULL_TRACE}")
+    return traces, failures
+
+
+def _in_start_order(payload: _Payload, traces: dict[str, list[_Item]], params: _Params) -> Iterator[_Json]:
+    """Convert each trace when its earliest possible start comes up. A session that starts later waits its turn."""
+    queue: list[tuple[datetime, str, int, _Json | None]] = []
+    for trace_id, copies in traces.items():
+        start = _earliest_start(payload, copies[0]) if len(traces) > 1 else _LAST_INSTANT
+        queue.append((start, trace_id, copies[0].position, None))
+    heapq.heapify(queue)
+    yielded = set()
+    while queue:
+        start, source_id, position, session = heapq.heappop(queue)
+        try:
+            if session is None:
+                sessions = _convert_trace(*_load_trace(payload, traces[source_id]), params)
+                (_, first), *others = sessions.items()
+                if first["started_at"] > start and not others:  # Decoding it again is better than holding it.
+                    heapq.heappush(queue, (first["started_at"], source_id, position, None))
+                    continue
+                for session_id, session in sessions.items():
+                    heapq.heappush(queue, (session["started_at"], session_id, position, session))
+            elif source_id in yielded:
+                raise _Fault(
+                    "an earlier trace gave a session with the same id; import it under another source_namespace"
+                )
+            else:
+                yielded.add(source_id)
+                yield session
+        except _Fault as fault:
+            yield _failure(position, source_id, fault)
+
+
+def _load_trace(payload: _Payload, copies: list[_Item]) -> tuple[_Json, bool]:
+    value, needs_repair = _decode(payload, copies[0])
+    trace = _unwrap(value)
+    if "spans" not in trace and type(trace.get(_FETCH_ERROR_KEY)) is str:
+        raise _Fault(_storable(trace[_FETCH_ERROR_KEY][:1000]))
+    content = _comparable(trace) if len(copies) > 1 else None
+    for copy in copies[1:]:
+        if _comparable(_unwrap(_decode(payload, copy)[0])) != content:
+            places = f"items {copies[0].position} and {copy.position}"
+            raise _Fault(f"{places} are copies of this trace that differ; keep only the newest")
+    return trace, needs_repair
+
+
+def _comparable(trace: _Json) -> list[str]:
+    return sorted(json.dumps(raw, sort_keys=True) for raw in _raw_spans(trace))
+
+
+def _read_trees(trace: _Json, trace_id: str, needs_repair: bool, reattach: bool) -> list[_Tree]:
+    trees = _build_trees(_read_spans(trace, trace_id, needs_repair), reattach)
+    for tree in trees:
+        for segments in tree.runs:
+            for run in segments:
+                _judge_run(run)
+    return trees
+
+
+def _convert_trace(trace: _Json, needs_repair: bool, params: _Params) -> dict[str, _Json]:
+    """Return a trace's sessions by source id. The earliest keeps the trace id."""
+    trace_id = _check_trace_id(trace)
+    trees = _read_trees(trace, trace_id, needs_repair, params.reattach)
+    _count_usage(trees)
+    if trace_id != trace["traceId"]:
+        _warn(trees[0].spans[0], "traceId: NUL or a lone surrogate in the trace's id became U+FFFD")
+    sessions: dict[str, _Json] = {}
+    for tree in trees:
+        source_id = f"{trace_id}:{tree.spans[0].id}" if sessions else trace_id
+        if problem := _id_problem(source_id):
+            raise _span_fault(tree.spans[0].id, "spanId", f"it is part of its session's id, and {problem}")
+        sessions[source_id] = _session(tree, trace_id, source_id, params)
+    return sessions
+
+
+def _external_id(source_id: str, namespace: str | None) -> str:
+    if namespace is None:
+        return source_id
+    import hashlib
+
+    return hashlib.sha256(json.dumps([namespace, source_id]).encode()).hexdigest()
+
+
+def _session(tree: _Tree, trace_id: str, source_id: str, params: _Params) -> _Json:
+    root, last = tree.segments[0], tree.segments[-1]
+    nodes = [_node(span, trace_id) for span in tree.spans]
+    stack = _at(last.fields, "error", "stack")
+    mastra = {
+        "format": "getTrace",
+        "verified_core_version": "1.51.0",
+        "trace_id": trace_id,
+        "source_namespace": params.namespace,
+        "conversation_id": _thread_id(root),
+        "invocation_started_at": root.started.isoformat(),
+        "instructions": root.attributes.get("instructions"),
+        "warnings": [warning for span in tree.spans for warning in span.warnings],
+    }
+    session = {
+        "external_id": _external_id(source_id, params.namespace),
+        "name": nodes[0]["name"],
+        "framework": "mastra",
+        "status": last.status,
+        "error": f"{last.error}\n{stack}" if type(stack) is str and stack else last.error,
+        "started_at": root.started,
+        "ended_at": last.ended,
+        "inputs": root.input,
+        "outputs": last.output,
+        "input_text_selector": nodes[0].get("input_text_selector"),
+        "output_text_selector": _output_selector(last.output),
+        "metadata": {"mastra": mastra},
+        "nodes": nodes,
+    }
+    _add_replay(session, tree, params.history_only)
+    return session
