@@ -6,6 +6,7 @@
 """Import Mastra agent traces as Kitaru sessions.
 
 `parse(payload, params)` turns `getTrace` responses into sessions and failures, and never touches the network.
+`fetch(query)` pulls such responses from a Mastra server, `importer` holds both, and `main` is the command line.
 Kitaru never updates an imported session, so a trace is checked in full before any part of it is yielded, and a
 bad trace costs that trace alone.
 
@@ -18,20 +19,30 @@ from __future__ import annotations
 import codecs
 import gc
 import heapq
+import io
 import json
 import math
 import operator
+import os
 import re
 import reprlib
+import sys
+import time
+import unicodedata
+from argparse import ArgumentParser, Namespace
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import accumulate
+from itertools import accumulate, islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-__all__ = ["InvalidImport", "parse"]
+if TYPE_CHECKING:
+    from urllib.request import OpenerDirector
+
+__all__ = ["InvalidImport", "fetch", "importer", "main", "parse"]
 __version__ = "0.1.0"
 
 _Json = dict[str, Any]
@@ -592,9 +603,9 @@ def _mask_credentials(value: Any) -> Any:
 def _mask_model_settings(attributes: _Json) -> None:
     if "providerOptions" in attributes:
         _mask_credentials(attributes["providerOptions"])
-    if parameters := attributes.get("parameters"):
-        if headers := _at(_mask_credentials(parameters), "headers"):
-            parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
+    parameters = attributes.get("parameters")
+    if parameters and (headers := _at(_mask_credentials(parameters), "headers")):
+        parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
 
 
 # ---- 5. Tree building ------------------------------------------------------------------------------------------------
@@ -1529,3 +1540,572 @@ def _session(tree: _Tree, trace_id: str, source_id: str, params: _Params) -> _Js
     }
     _add_replay(session, tree, params.history_only)
     return session
+
+
+# ---- 11. HTTP fetch --------------------------------------------------------------------------------------------------
+
+_TIMEOUT_SECONDS = 30
+_RETRY_DELAYS = (0.25, 0.5, 1, 2)
+_LONGEST_RETRY_AFTER = 120
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PAGE_SIZE = 100  # The most that Mastra serves.
+_MAX_CONCURRENCY = 64
+_ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
+_CONNECTION_HEADERS = {
+    "MASTRA_API_TOKEN": ("Authorization", "Bearer "),
+    "MASTRA_PROJECT_ID": ("X-Mastra-Project-Id", ""),
+}
+
+
+def _is_name(value: Any) -> bool:
+    return type(value) is str and bool(value) and not _UNSTORABLE.search(value)
+
+
+def _is_name_list(value: Any) -> bool:
+    return type(value) is list and all(map(_is_name, value))
+
+
+def _query_time(text: Any) -> datetime | None:
+    """Read a time with a zone, or a plain date as its midnight in UTC."""
+    try:
+        instant = datetime.fromisoformat(f"{text}T00:00Z" if len(text) == len("2026-01-31") else text)
+        return instant.astimezone(UTC) if instant.tzinfo else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+_QUERY_CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "trace_ids": (_is_name_list, "a list of trace ids"),
+    **dict.fromkeys(("since", "until"), (_query_time, "a date or a time with a zone, such as 2026-01-31T09:30:00Z")),
+    **dict.fromkeys(("agent", "workflow", "thread"), (_is_name, "an id")),
+    "tags": (_is_name_list, "a list of tags"),
+    "concurrency": (lambda value: type(value) is int and 1 <= value <= _MAX_CONCURRENCY, f"1 to {_MAX_CONCURRENCY}"),
+    "include_unfinished": (lambda value: type(value) is bool, "true or false"),
+}
+
+
+def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
+    """Yield the traces that `query` selects from the Mastra server at `MASTRA_API_URL`, as payloads for `parse`.
+
+    A trace that cannot be fetched, or has not finished, becomes a payload that `parse` reports as a failure.
+    `InvalidImport` is raised for a bad query, or a fault of the connection that would meet every trace.
+    """
+    for trace_id, result in _fetch_traces(query, os.environ):
+        yield (
+            result
+            if type(result) is bytes
+            else json.dumps({"traceId": trace_id, _FETCH_ERROR_KEY: str(result)}).encode()
+        )
+
+
+importer = SimpleNamespace(parse=parse, fetch=fetch)
+
+
+def _check_query(given: Mapping[str, Any]) -> _Json:
+    _refuse_unknown(given, list(_QUERY_CHECKS), "query key")  # Mastra would ignore it and list everything.
+    query = {key: value for key, value in given.items() if value is not None}
+    for key, value in query.items():
+        is_valid, expected = _QUERY_CHECKS[key]
+        if not is_valid(value):
+            raise InvalidImport(f"{key} cannot be {_quote(value)}; give {expected}")
+    query |= {key: _query_time(query[key]) for key in ("since", "until") if key in query}
+    filters = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished"})
+    if "trace_ids" in query and filters:
+        raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(filters)}")
+    if "trace_ids" not in query and "since" not in query:
+        raise InvalidImport("nothing is selected; give trace ids, or a time to start from as since")
+    if query.keys() >= _ENTITY_FILTERS.keys():
+        raise InvalidImport("a trace has one root; give agent or workflow, not both")
+    if "until" in query and query["until"] <= query["since"]:
+        raise InvalidImport("the window is empty; until must be later than since, and a plain date means its midnight")
+    return query
+
+
+class _Api:
+    """Mastra's observability routes, at the connection's address and nowhere else."""
+
+    def __init__(self, connection: Mapping[str, str]) -> None:
+        url, prefix = connection.get("MASTRA_API_URL", "").strip(), connection.get("MASTRA_API_PREFIX") or "/api"
+        self.base = "/".join(filter(None, (url.rstrip("/"), prefix.strip().strip("/"), "observability/traces")))
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/[\w./~%-]*", self.base, re.ASCII):
+            raise InvalidImport(
+                "set MASTRA_API_URL (or --url) to an address such as http://localhost:4111, with no password or "
+                "query in it, and MASTRA_API_PREFIX, if needed, to a path such as /api"
+            )
+        self.token = connection.get("MASTRA_API_TOKEN", "").strip()
+        self.headers = {"Accept": "application/json", "User-Agent": f"mastra-importer/{__version__}"}
+        for name, (header, scheme) in _CONNECTION_HEADERS.items():
+            if value := connection.get(name, "").strip():
+                if not re.fullmatch("[!-~]+", value):
+                    raise InvalidImport(f"{name} holds a space or a character that no header can; set the bare value")
+                self.headers[header] = scheme + value
+        self.opener = _same_origin_opener()
+        self.has_answered = False  # From then on, a fault on one trace says nothing about the others.
+
+    def get(self, path: str) -> Any:
+        """Return a route's JSON. Raise `_Fault` if this request failed, and `InvalidImport` if every one would."""
+        from http.client import HTTPException
+        from urllib.error import URLError
+
+        for delay in (*_RETRY_DELAYS, None):
+            retry_after, is_unreachable = None, False
+            try:
+                status, retry_after, body = self._request(path)
+            except (OSError, HTTPException, UnicodeError) as error:
+                is_unreachable = isinstance(error, URLError) and not self.has_answered
+                problem = f"no answer from {self.base} ({self._safe(str(error))}); check the address and the server"
+            else:
+                value = _json_or_none(body)
+                if status == 200 and type(value) is dict:
+                    self.has_answered = True
+                    return value
+                problem = self._passing_problem(status, body, value)
+            wait = _retry_wait(retry_after, delay)
+            if wait is None:
+                break
+            time.sleep(wait)
+        raise (InvalidImport if is_unreachable else _Fault)(problem)
+
+    def _request(self, path: str) -> tuple[int, str | None, bytes]:
+        from urllib.error import HTTPError
+        from urllib.request import Request
+
+        try:
+            response = self.opener.open(Request(self.base + path, headers=self.headers), timeout=_TIMEOUT_SECONDS)
+        except HTTPError as error:
+            response = error
+        with response:
+            body = response.read(_MAX_PAYLOAD_BYTES + 1)
+        if len(body) > _MAX_PAYLOAD_BYTES:
+            raise _Fault(f"the answer is over {_MAX_PAYLOAD_BYTES // _MIB} MiB, which is too large to import")
+        return response.status, response.headers.get("Retry-After"), body
+
+    def _passing_problem(self, status: int, body: bytes, value: Any) -> str:
+        """Describe a bad answer that is worth another try, and raise for any other."""
+        said = _error_message(value.get("error") or value) if type(value) is dict else ""
+        answer = f"{self.base} answered HTTP {status}" + (f" ({self._safe(said)})" if said else "")
+        setup_error = _Fault if self.has_answered else InvalidImport
+        if status in (401, 403):
+            remedy = "set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)"
+            raise (InvalidImport if status == 401 else setup_error)(f"{answer}; {remedy}")
+        if status == 501 or (status == 500 and re.search("(?i)observability.*not (available|support)", said)):
+            raise InvalidImport(f"{answer}; configure Mastra with a storage that supports observability")
+        if status in _PASSING_STATUSES:
+            return f"{answer}; try again later"
+        if status == 200 and body.lstrip().startswith(b"{"):
+            return f"{answer} with JSON that is cut short or unreadable; try again later"
+        if 300 <= status < 400:
+            raise setup_error(f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address")
+        if status == 200 or (status == 404 and not said):
+            remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
+            raise setup_error(f"{answer} but is not Mastra's API; {remedy}")
+        raise _Fault(f"{answer}; check the trace id or the query, and note that a new trace takes seconds to appear")
+
+    def _safe(self, text: str) -> str:
+        """Quote the other side, which might echo the token."""
+        return _quote(text.replace(self.token, _MASK) if self.token else text)
+
+
+def _same_origin_opener() -> OpenerDirector:
+    from urllib.parse import urlsplit
+    from urllib.request import HTTPRedirectHandler, build_opener
+
+    class SameOriginRedirects(HTTPRedirectHandler):
+        def redirect_request(self, request: Any, *response: Any) -> Any:
+            same_origin = urlsplit(response[-1])[:2] == urlsplit(request.full_url)[:2]
+            return super().redirect_request(request, *response) if same_origin else None
+
+    return build_opener(SameOriginRedirects)
+
+
+def _retry_wait(retry_after: str | None, delay: float | None) -> float | None:
+    """Return the seconds until the next try, or None to give up."""
+    from email.utils import parsedate_to_datetime
+
+    if not retry_after or delay is None:
+        return delay
+    try:
+        wait = (
+            int(retry_after)
+            if retry_after.isdecimal()
+            else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+    except (ValueError, OverflowError):
+        return delay
+    return max(wait, delay) if wait <= _LONGEST_RETRY_AFTER else None
+
+
+def _list_filters(query: _Json) -> _Json:
+    """Oldest first, so that new traces land at the end instead of shifting the pages."""
+    bounds = {edge: query[key].isoformat() for edge, key in (("start", "since"), ("end", "until")) if key in query}
+    filters = {"field": "startedAt", "direction": "ASC", "perPage": _PAGE_SIZE, "startedAt": json.dumps(bounds)}
+    for key, span_type in _ENTITY_FILTERS.items():
+        if key in query:
+            filters |= {"entityId": query[key], "spanType": span_type}
+    if "thread" in query:
+        filters["threadId"] = query["thread"]
+    if query.get("tags"):
+        filters["tags"] = json.dumps(query["tags"])
+    return filters
+
+
+def _list_trace_ids(api: _Api, query: _Json) -> Iterator[str]:
+    from urllib.parse import urlencode
+
+    seen, previous_rows = set(), None
+    for page in range(sys.maxsize):
+        try:
+            listing = api.get("?" + urlencode(_list_filters(query) | {"page": page}))
+        except _Fault as fault:
+            raise InvalidImport(f"page {page + 1} of the trace list failed: {fault}") from None
+        rows, has_more = listing.get("spans"), _at(listing, "pagination", "hasMore")
+        if type(rows) is not list or type(has_more) is not bool or (has_more and rows == previous_rows):
+            raise InvalidImport(
+                f"{api.base} does not page like Mastra's trace list; check MASTRA_API_URL and any proxy"
+            )
+        for row in rows:
+            trace_id, started = _at(row, "traceId"), _query_time(_at(row, "startedAt"))
+            is_late = started and "until" in query and started >= query["until"]  # Mastra includes both ends.
+            if _is_name(trace_id) and trace_id not in seen and not is_late:
+                seen.add(trace_id)
+                yield trace_id
+        if not has_more:
+            return
+        previous_rows = rows
+
+
+def _fetch_traces(given: Mapping[str, Any], connection: Mapping[str, str]) -> Iterator[tuple[str, bytes | _Fault]]:
+    """Yield results in the order of their ids, never far ahead of the consumer."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    query, api = _check_query(given), _Api(connection)
+    trace_ids = dict.fromkeys(query["trace_ids"]) if "trace_ids" in query else _list_trace_ids(api, query)
+    concurrency = query.get("concurrency", 4)
+    pool = ThreadPoolExecutor(concurrency)
+    try:
+        jobs = (pool.submit(_fetch_trace, api, each, query.get("include_unfinished", False)) for each in trace_ids)
+        ahead = deque(islice(jobs, 2 * concurrency))
+        while ahead:
+            yield ahead.popleft().result()
+            ahead += islice(jobs, 1)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _fetch_trace(api: _Api, trace_id: str, include_unfinished: bool) -> tuple[str, bytes | _Fault]:
+    from urllib.parse import quote
+
+    try:
+        trace = _unwrap(api.get("/" + quote(trace_id, safe="")))
+        if trace.get("traceId") != trace_id:
+            raise _Fault("the server answered with something other than this trace; check the id")
+        _raw_spans(trace)
+        payload = json.dumps(trace, separators=(",", ":")).encode()
+        if not include_unfinished and _is_unfinished(trace, trace_id):
+            problem = "left out, as it is still running or suspended and importing it would block the finished trace"
+            raise _Fault(f"{problem}; fetch it later, or set include_unfinished")
+    except _Fault as fault:
+        return trace_id, _Fault(str(fault).replace(api.token or _MASK, _MASK))
+    return trace_id, payload
+
+
+def _is_unfinished(trace: _Json, trace_id: str) -> bool:
+    try:
+        trees = _read_trees(trace, trace_id, needs_repair=False, reattach=True)
+    except _Fault:
+        return False  # `parse` reports it.
+    return any(tree.segments[-1].status == "in_progress" for tree in trees)
+
+
+# ---- 12. Command line ------------------------------------------------------------------------------------------------
+
+_UPLOAD_LIMIT_BYTES = 100 * _MIB
+# A part of this size takes a worker one or two minutes, well within Kitaru's 600 s even beside other parts.
+_PART_TRACES, _PART_MIB = 1000, 50
+_LINE_BREAKS_TO_TABS = bytes.maketrans(b"\r\n", b"\t\t")  # Like a line break, a tab is valid only outside strings.
+_TABLE_HEADER = ("START (UTC)", "NAME", "STATUS", "MODEL", "TOOL", "TOKENS IN/OUT", "COST", "REPLAY")
+_NAME_WIDTH, _TIMELINE_WIDTH, _DEEPEST_INDENT = 40, 24, 20
+_PROGRESS_SECONDS = 0.5
+
+
+def _printable(text: str) -> str:
+    """Escape whatever a terminal would act on."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class _Report:
+    """Counts a command's results, tells of its failures, and shows progress on a terminal."""
+
+    def __init__(self) -> None:
+        self.done = self.failed = 0
+        self._next_progress = time.monotonic() + _PROGRESS_SECONDS if sys.stderr.isatty() else math.inf
+        self._progress = ""
+
+    def advance(self) -> None:
+        self.done += 1
+        if time.monotonic() > self._next_progress:
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+            self._progress = f"{self.done} done, {self.failed} failed"
+            print(self._progress, end="\r", file=sys.stderr, flush=True)
+
+    def clear_progress(self) -> None:
+        if self._progress:
+            print(" " * len(self._progress), end="\r", file=sys.stderr, flush=True)
+            self._progress = ""
+
+    def say(self, text: str) -> None:
+        self.clear_progress()
+        sys.stdout.flush()
+        print(_printable(text), file=sys.stderr)
+
+    def fail(self, text: str) -> None:
+        self.failed += 1
+        self.say(f"error: {text}")
+
+    def exit_code(self) -> int:
+        return 0 if not self.failed else 1 if self.done else 2
+
+
+def _read_file(name: str, limit: int = -1) -> bytes:
+    with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
+        return file.read(limit)
+
+
+def _sessions(args: Namespace, report: _Report, fail: Callable[[str], None]) -> Iterator[_Json]:
+    """Convert each file on its own, as Kitaru would."""
+    params = _check_params({name: getattr(args, name) for name in ("source_namespace", *_PARAM_CHOICES)})
+    for name in args.files:
+        try:
+            for item in _convert(_read_file(name, _MAX_PAYLOAD_BYTES + 1), params):
+                if "nodes" in item:
+                    report.advance()
+                    yield item
+                else:
+                    fail(f"{name}: {item['error']}")
+        except InvalidImport as error:
+            fail(f"{name}: {error}")
+        except OSError as error:
+            fail(f"{name}: {error.strerror}; give the path of a trace file")
+
+
+def _convert_command(args: Namespace, report: _Report) -> None:
+    for session in _sessions(args, report, report.fail):
+        print(_session_record(session).model_dump_json())
+
+
+class _Tally(NamedTuple):
+    model_calls: int
+    tool_calls: int
+    tokens: dict[str, int]
+    cost: Decimal | None
+
+
+def _tally(nodes: list[_Json]) -> _Tally:
+    types = [node["node_type"] for node in nodes]
+    tokens = _add_counts([node["tokens"] for node in nodes if "tokens" in node])
+    cost = _add_costs([node["cost"] for node in nodes if "cost" in node])
+    return _Tally(types.count("llm_call"), types.count("tool_call"), tokens, cost)
+
+
+def _tally_cells(tally: _Tally) -> tuple[str, str, str, str]:
+    tokens = f"{tally.tokens.get('input_tokens', '-')}/{tally.tokens.get('output_tokens', '-')}"
+    cost = "-" if tally.cost is None else f"${round(tally.cost, 8) if tally.cost < 1 else tally.cost:f}"
+    return str(tally.model_calls), str(tally.tool_calls), tokens, cost.rstrip("0").rstrip(".") if "." in cost else cost
+
+
+def _table_row(session: _Json, tally: _Tally) -> tuple[str, ...]:
+    name = _printable(session["name"][: _NAME_WIDTH + 1])
+    name = name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
+    replay = session["metadata"]["mastra"]["replay"]
+    reasons = [reason for reason in replay["reasons"] if reason != _REPLAY_REASONS["not_declared"]]
+    verdict = f"no: {'; '.join(reasons)}" if reasons else "yes" if replay["eligible"] else "if history-only"
+    return f"{session['started_at']:%Y-%m-%d %H:%M:%S}", name, session["status"], *_tally_cells(tally), verdict
+
+
+def _timeline(session: _Json) -> Iterator[str]:
+    nodes = session["nodes"]
+    start = min(node["started_at"] for node in nodes)
+    length = (max(node["ended_at"] or node["started_at"] for node in nodes) - start).total_seconds() or 1
+    depths = {None: -1}
+    yield f"  trace {_printable(session['metadata']['mastra']['trace_id'])}"
+    for node in nodes:
+        depth = depths[node["external_id"]] = depths[node["parent_external_id"]] + 1
+        offset = (node["started_at"] - start).total_seconds()
+        seconds = ((node["ended_at"] or node["started_at"]) - node["started_at"]).total_seconds()
+        left = min(int(offset / length * _TIMELINE_WIDTH), _TIMELINE_WIDTH - 1)
+        bar = " " * left + "=" * max(1, int(seconds / length * _TIMELINE_WIDTH))
+        duration = "open" if node["status"] == "in_progress" and not node["ended_at"] else f"{seconds * 1000:.0f} ms"
+        label = "  " * min(depth, _DEEPEST_INDENT) + node["name"][:200]
+        if "error" in node:
+            label += f" (failed: {node['error'][:200].splitlines()[0]})"
+        yield f"  |{bar:{_TIMELINE_WIDTH}}| {duration:>9}  {_printable(label)}"
+
+
+def _columns_taken(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def _print_table(rows: list[tuple[tuple[str, ...], str]]) -> None:
+    """Print each row's cells in columns, then the lines that go under it."""
+    widths = [max(map(_columns_taken, column)) for column in zip(*(cells for cells, _ in rows), strict=True)]
+    for cells, below in rows:
+        padded = (cell + " " * (width - _columns_taken(cell)) for cell, width in zip(cells, widths, strict=True))
+        print("  ".join(padded).rstrip() + below)
+
+
+def _show_command(args: Namespace, report: _Report) -> None:
+    rows: list[tuple[tuple[str, ...], str]] = [(_TABLE_HEADER, "")]
+    tallies: dict[str, _Tally] = {}
+    warnings: list[str] = []
+    failures: list[str] = []
+    for session in _sessions(args, report, failures.append):
+        mastra = session["metadata"]["mastra"]
+        subject = f"warning: trace {mastra['trace_id']!r}"
+        if session["external_id"] in tallies:
+            warnings.append(f"{subject} is in several files; Kitaru keeps the first that it is given")
+            continue
+        tally = tallies[session["external_id"]] = _tally(session["nodes"])
+        rows.append((_table_row(session, tally), "\n".join(["", *_timeline(session)]) if args.tree else ""))
+        warnings += [f"{subject}, {warning}" for warning in mastra["warnings"]]
+    report.clear_progress()
+    if tallies:
+        calls, tools, tokens, costs = zip(*tallies.values(), strict=True)
+        total = _Tally(sum(calls), sum(tools), _add_counts(list(tokens)), _add_costs(costs))
+        sessions = f"{len(tallies)} session{'s' * (len(tallies) != 1)}"
+        _print_table([*rows, (("Total", sessions, "", *_tally_cells(total), ""), "")])
+    for warning in warnings:
+        print(_printable(warning))
+    for failure in failures:
+        report.fail(failure)
+
+
+def _fetch_command(args: Namespace, report: _Report) -> None:
+    flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
+    connection = os.environ | {name: value for name, value in flags.items() if value is not None}
+    for position, (trace_id, result) in enumerate(
+        _fetch_traces({key: getattr(args, key) for key in _QUERY_CHECKS}, connection), 1
+    ):
+        if isinstance(result, _Fault):
+            report.fail(_failure(position, trace_id, result)["error"])
+        else:
+            print(result.decode())
+            report.advance()
+    if not report.done and not report.failed:
+        report.say("no trace matches; check the window and the filters, and that Mastra stores its traces")
+
+
+def _plan_parts(traces: dict[str, list[_Item]], args: Namespace, report: _Report) -> list[list[_Item]]:
+    """Keep all copies of a trace in one part, so that copies which differ are still noticed."""
+    parts: list[list[_Item]] = []
+    room, slots = 0, 0
+    for trace_id, copies in traces.items():
+        size = sum(copy.end - copy.start + 1 for copy in copies)
+        if size > _UPLOAD_LIMIT_BYTES:
+            fault = _Fault("it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection")
+            report.fail(f"{args.file}: {_failure(copies[0].position, trace_id, fault)['error']}")
+            continue
+        if size > room or not slots:
+            parts.append([])
+            room, slots = args.max_mib * _MIB, args.max_traces
+        parts[-1] += copies
+        room, slots = room - size, slots - 1
+    return parts
+
+
+def _split_command(args: Namespace, report: _Report) -> None:
+    if args.max_traces < 1 or not 1 <= args.max_mib * _MIB <= _UPLOAD_LIMIT_BYTES:
+        raise InvalidImport("--max-traces must be at least 1, and --max-mib from 1 to 100")
+    if os.path.isdir(args.out) and any(name.startswith("part-") for name in os.listdir(args.out)):
+        raise InvalidImport(f"{args.out} already holds parts; remove them or choose another folder")
+    payload = _Payload(_read_file(args.file))
+    traces, failures = _index(payload)
+    for failure in failures:
+        report.fail(f"{args.file}: {failure['error']}")
+    for number, part in enumerate(_plan_parts(traces, args, report), 1):
+        os.makedirs(args.out, exist_ok=True)
+        path = os.path.join(args.out, f"part-{number:04}.jsonl")
+        with open(path, "xb") as file:
+            for item in part:
+                file.write(payload.data[item.start : item.end].translate(_LINE_BREAKS_TO_TABS) + b"\n")
+                report.advance()
+        report.clear_progress()
+        print(_printable(path))
+
+
+def _argument_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        description="Look at, convert, fetch and split Mastra traces for Kitaru.",
+        epilog="Exit status: 0 if all went through, 1 if some traces failed, 2 if nothing could be done.",
+    )
+    parser.add_argument("--version", action="version", version=f"mastra-importer {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Namespace, _Report], None], summary: str) -> ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        subparser.set_defaults(run=run)
+        return subparser
+
+    show = command("show", _show_command, "list what an import would create")
+    show.add_argument("--tree", action="store_true", help="draw each session's spans as a timeline")
+    _add_import_arguments(show.add_argument)
+    _add_import_arguments(command("convert", _convert_command, "print one session per line, as JSON").add_argument)
+    _add_fetch_arguments(
+        command("fetch", _fetch_command, "print traces from a Mastra server, one per line").add_argument
+    )
+    _add_split_arguments(command("split", _split_command, "divide a file into parts that Kitaru can take").add_argument)
+    return parser
+
+
+def _add_import_arguments(add: Callable[..., object]) -> None:
+    add("files", nargs="+", metavar="FILE", help="getTrace responses, or - for standard input")
+    add("--source-namespace", metavar="NAME", help="keep apart deployments whose trace ids may collide")
+    add("--replay-context", choices=["history-only"], help="declare that the agent used plain message history")
+    add("--missing-parents", choices=["reattach"], help="import traces in which a span filter left orphans")
+
+
+def _add_fetch_arguments(add: Callable[..., object]) -> None:
+    add("--url", help="the server's address (default: MASTRA_API_URL); a token is read from MASTRA_API_TOKEN")
+    add("--prefix", help="the server's API prefix (default: MASTRA_API_PREFIX, or /api)")
+    add("--project-id", metavar="ID", help="the project on Mastra's platform (default: MASTRA_PROJECT_ID)")
+    add("--since", metavar="DATE", help="traces that started at or after this date (UTC) or time with a zone")
+    add("--until", metavar="DATE", help="traces that started before this date or time")
+    add("--trace-id", dest="trace_ids", action="append", metavar="ID", help="this trace, not a window; repeatable")
+    add("--agent", metavar="ID", help="traces whose root is a run of this agent")
+    add("--workflow", metavar="ID", help="traces whose root is a run of this workflow")
+    add("--thread", metavar="ID", help="traces of this conversation")
+    add("--tag", dest="tags", action="append", metavar="TAG", help="traces with this tag; repeat it to require several")
+    add("--concurrency", type=int, metavar="N", help="traces to fetch at once (default: 4)")
+    add("--include-unfinished", action="store_true", help="keep running and suspended traces too")
+
+
+def _add_split_arguments(add: Callable[..., object]) -> None:
+    add("file", metavar="FILE", help="getTrace responses, or - for standard input")
+    add("--out", required=True, metavar="DIR", help="the folder for part-0001.jsonl and the rest")
+    add("--max-traces", type=int, default=_PART_TRACES, metavar="N", help="traces in a part (default: %(default)s)")
+    add("--max-mib", type=int, default=_PART_MIB, metavar="N", help="MiB in a part (default: %(default)s)")
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    args, report = _argument_parser().parse_args(argv), _Report()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        args.run(args, report)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough. Keep Python from flushing into the pipe as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except InvalidImport as error:
+        report.fail(str(error))
+    except OSError as error:
+        report.failed += 1
+        print(_printable(f"error: {error.filename or 'output'}: {error.strerror}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    report.clear_progress()
+    return report.exit_code()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
