@@ -668,9 +668,10 @@ def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dic
 
 
 def _marked_resumed(run: _Span, parent: _Span | None = None) -> bool:
-    """Metadata is inherited, so a new run inside a resumed step has the step's mark without resuming anything."""
-    if run.fields.get("name", "").endswith(" (resumed)"):
+    # An empty message list is the only mark that old versions give a resumed agent.
+    if run.fields.get("name", "").endswith(" (resumed)") or (run.type == _AGENT and run.input == []):
         return True
+    # Metadata is inherited, so a new run inside a resumed step has the step's mark without resuming anything.
     mark = ("resumed", "resumedFromSpanId")
     inherited = parent and parent.type not in _RUNS and all(parent.metadata.get(k) == run.metadata.get(k) for k in mark)
     return run.metadata.get("resumed") is True and not inherited
@@ -906,8 +907,10 @@ def _cost(span: _Span) -> Decimal | None:
 def _link_segments(segments: list[_Span], parts: _Parts) -> None:
     """Stop a resumed agent from counting again what its earlier segments used."""
     previous, last_call_counts = None, None
-    for generation in filter(None, map(_main_generation, segments)):
-        steps = [step for step in parts[generation] if _step_counts(step, parts)]
+    for segment in segments:
+        generation = _main_generation(segment)
+        steps = parts[generation] if generation else _members(segment, _STEP)
+        steps = [step for step in steps if _step_counts(step, parts)]
         # After an approval, the first step repeats the suspended call without making it.
         if steps and "messageId" not in steps[0].attributes and _step_counts(steps[0], parts) == last_call_counts:
             for repeat in _scope(steps.pop(0), parts):
@@ -915,9 +918,9 @@ def _link_segments(segments: list[_Span], parts: _Parts) -> None:
         if steps:
             last_call_counts = _step_counts(steps[-1], parts)
         # Versions that leave the suspended generation without usage carry the total over to the next.
-        if previous and not previous.tokens and previous.cost is None:
+        if generation and previous and not previous.tokens and previous.cost is None:
             parts[generation].append(previous)
-        previous = generation
+        previous = generation or previous
 
 
 def _step_counts(step: _Span, parts: _Parts) -> dict[str, int]:
