@@ -1,0 +1,43 @@
+PYTHON ?= python3
+# One set of environments for each interpreter, so that `make test PYTHON=python3.13` runs on that one.
+VENVS := .venvs/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+MASTRA_VERSIONS := 1.51.0 1.85.0
+
+.PHONY: test lint e2e package fixtures bench bench-import needs-node
+
+test: $(VENVS)/test/installed
+	$(VENVS)/test/bin/python -m pytest tests
+
+lint: $(VENVS)/lint/installed
+	$(VENVS)/lint/bin/ruff check .
+	$(VENVS)/lint/bin/ruff format --check .
+	$(VENVS)/lint/bin/mypy --strict importer.py
+
+e2e: tests/e2e/mastra_server/node_modules/installed fixtures/recorder/1.51.0/node_modules/installed $(VENVS)/e2e/installed
+	$(VENVS)/e2e/bin/python -m pytest tests/e2e tests/test_kitaru.py
+
+package:
+	PYTHON='$(PYTHON)' bash .packaging/check
+
+fixtures: $(MASTRA_VERSIONS:%=fixtures/recorder/%/node_modules/installed)
+	for version in $(MASTRA_VERSIONS); do node fixtures/recorder/record.mjs $$version || exit; done
+
+bench: $(VENVS)/bench/installed
+	$(VENVS)/bench/bin/python tests/bench/run.py
+
+bench-import: $(VENVS)/bench/installed
+	$(VENVS)/bench/bin/python tests/bench/import_time.py
+
+$(VENVS)/%/installed: .ci/requirements/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+%/node_modules/installed: %/package.json %/package-lock.json | needs-node
+	npm ci --prefix $*
+	touch $@
+
+# The recorder and the replay probe use `registerHooks`, which came with Node 22.15.
+needs-node:
+	@node -e 'process.exit(require("node:module").registerHooks ? 0 : 1)' 2>/dev/null \
+		|| { echo 'Node 22.15 or later was not found: install it, and put it first on PATH.' >&2; exit 1; }
