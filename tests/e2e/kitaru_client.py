@@ -3,7 +3,8 @@
 import json
 import shlex
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 import httpx
@@ -15,7 +16,7 @@ COMMAND_SECONDS = 900  # Longer than Kitaru lets a task run.
 class KitaruClient:
     """Runs commands in `folder`, with the environment `env` that `kitaru_stack` yields."""
 
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)  # Keeps it out of test reports.
     folder: Path
 
     def shell(self, command, *, check=True, **variables):
@@ -56,9 +57,9 @@ class KitaruClient:
         response = httpx.request(method, f"{self.url}/api/v1{path}", trust_env=False, timeout=60, **options)
         return response.raise_for_status().json()
 
-    def find(self, path, field, value):
-        """Return every item of a listing whose field has this value."""
-        query = {"size": 1000, "filter": json.dumps({"field": field, "op": "eq", "value": value})}
+    def find(self, path, name, value):
+        """Return every item of a listing whose field of this name has this value."""
+        query = {"size": 1000, "filter": json.dumps({"field": name, "op": "eq", "value": value})}
         page = self.request("GET", path, params=query)
         items = page["items"]
         while page["next_cursor"]:
@@ -70,7 +71,7 @@ class KitaruClient:
         """Return the imported sessions of the agent of this name, oldest first and without their payloads."""
         (found,) = self.find("/agents", "name", agent)
         imported = (each for each in self.find("/sessions", "agent_id", found["id"]) if each["origin"] == "imported")
-        return sorted(imported, key=lambda session: (session["started_at"], session["number"]))
+        return sorted(imported, key=lambda session: (datetime.fromisoformat(session["started_at"]), session["number"]))
 
     def full_sessions(self, agent):
         """Like `sessions`, with payloads and `nodes`."""
