@@ -32,10 +32,11 @@ import unicodedata
 from argparse import ArgumentParser, Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import accumulate, islice
+from itertools import accumulate, islice, repeat
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +57,7 @@ _MAX_NESTING = 200  # Kitaru stops at 254 levels, and our envelopes add a few.
 
 # What Kitaru's columns and indexes can hold.
 _MAX_ID_BYTES = 2600
+_SURELY_SHORT_ID = _MAX_ID_BYTES // 4  # In characters, of up to four bytes each.
 _MAX_SUBAGENT_ID_CHARS = 255
 _MAX_TOKENS = 2**63 - 1
 _MAX_COST_DIGITS = 16_383  # On each side of the decimal point.
@@ -156,12 +158,12 @@ def _node_record(node: _Json) -> _Record:
 # Sessions come out in order of time, yet only one trace is held decoded at once. So a first pass finds where each
 # item lies, without decoding those that are laid out as Mastra writes them.
 
-_SEPARATORS = re.compile(rb"(?:[ \t\r\n,]++|\xef\xbb\xbf)*+")  # Joined files bring their BOMs along.
-_TRACE_HEAD = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w-]+)"\s*,\s*)?"spans"')
+_NEXT_TOKEN = re.compile(rb"(?:[ \t\r\n,]++|\xef\xbb\xbf)*+(.)")  # Joined files bring their BOMs along.
+_TRACE_HEAD = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w-]{1,200})"\s*,\s*)?"spans"')
 _SPANS_KEY = re.compile(rb'"spans"')
 _START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
-_UNINDENTED_LINE = re.compile(rb"\n(?=[^\s,\]}])")
-_ESCAPED_QUOTE_OR_SLASH = re.compile(rb'\\[\\"]')
+_UNINDENTED_LINE = re.compile(rb"\r?\n(?=[^\s,\]}]|\Z)")
+_ESCAPES = re.compile(rb'\\.(?:[^"]*+(?<=[^\\]\\)")*+')  # One escape, and on to the last escaped quote of its string.
 _BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
 _ALL_BUT_BRACES_AND_QUOTES = bytes(set(range(256)) - set(b'{}"'))
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
@@ -190,6 +192,7 @@ class _Item(NamedTuple):
     start: int
     end: int
     whole: bool  # False if its end could not be found, so that it runs to the next unindented line.
+    decoded: tuple[Any, bool] | None = None  # Only for an item that is the whole payload.
 
 
 class _Payload:
@@ -232,24 +235,30 @@ _FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 _SKIPPING_DECODER = json.JSONDecoder(parse_int=len)
 
 
+def _sole_trace(payload: _Payload) -> list[_Item]:
+    """Decode a payload that is just one trace, as every fetched one is, without looking for its end first."""
+    head, item = _TRACE_HEAD.match(payload.data), _Item(1, 0, len(payload.data), whole=True)
+    if head and head[1] and not _SPANS_KEY.search(payload.data, head.end()):
+        with suppress(_Fault):
+            return [_Item(1, 0, item.end, whole=True, decoded=_decode(payload, item))]
+    return []
+
+
 def _find_items(data: bytes) -> Iterator[_Item]:
     """Find the members of an array, values in a row, or any mix of the two."""
     offset, position, in_array = 0, 0, False
-    while (offset := _SEPARATORS.match(data, offset).end()) < len(data):  # type: ignore[union-attr]
-        if data.startswith(b"]" if in_array else (b"[", b"]"), offset):
-            in_array = data.startswith(b"[", offset)
-            offset += 1
+    while token := _NEXT_TOKEN.match(data, offset):
+        start = token.start(1)
+        if token[1] == b"]" or (token[1] == b"[" and not in_array):
+            offset, in_array = token.end(), token[1] == b"["
             continue
         position += 1
-        end = _end_of_plain_trace(data, offset) or _end_of_value(data, offset)
-        if end:
-            item = _Item(position, offset, end, whole=True)
+        if end := _end_of_plain_trace(data, start) or _end_of_value(data, start):
+            offset = end
         else:
-            next_line = _UNINDENTED_LINE.search(data, offset)
-            item = _Item(position, offset, next_line.start() if next_line else len(data), whole=False)
-            in_array = False
-        yield item
-        offset = item.end
+            next_line = _UNINDENTED_LINE.search(data, start)
+            offset, in_array = next_line.start() if next_line else len(data), False
+        yield _Item(position, start, offset, whole=bool(end))
     if in_array:
         yield _Item(position + 1, len(data), len(data), whole=False)
 
@@ -261,11 +270,11 @@ def _end_of_plain_trace(data: bytes, start: int) -> int | None:
         return None
     following = _SPANS_KEY.search(data, head.end())
     end = data.rfind(b"}", start, following.start() if following else len(data)) + 1
-    marks = _ESCAPED_QUOTE_OR_SLASH.sub(b"", data[start:end]).translate(_BRACE_STEPS, _ALL_BUT_BRACES_AND_QUOTES)
+    marks = _ESCAPES.sub(b"", data[start:end]).translate(_BRACE_STEPS, _ALL_BUT_BRACES_AND_QUOTES)
     pieces = marks.replace(b'""', b"").split(b'"')  # Outside and inside strings, by turns.
     steps = memoryview(b"".join(pieces[::2])).cast("b")
-    open_until_the_end = len(pieces) % 2 and all(accumulate(steps[:-1]))
-    return end if open_until_the_end and sum(steps) == 0 and end else None
+    closes = len(pieces) % 2 and pieces[-1] and sum(steps) == 0
+    return end if closes and all(accumulate(steps[:-1])) else None
 
 
 def _end_of_value(data: bytes, start: int) -> int | None:
@@ -290,7 +299,9 @@ def _breaks_off(error: json.JSONDecodeError) -> bool:
 
 def _decode(payload: _Payload, item: _Item) -> tuple[Any, bool]:
     """Return an item's value, and whether it may hold something that Kitaru cannot store."""
-    source = payload.data[item.start : item.end].rstrip(b"\r\n")
+    if item.decoded:
+        return item.decoded
+    source = payload.data[item.start : item.end]
     try:
         text = source.decode()
         try:
@@ -398,30 +409,31 @@ class _Span:
     """A checked span. Links point only downwards, so that a trace is freed without the cycle collector."""
 
     id: str
-    parent_id: str | None
+    parent_id: str  # Empty if it has none.
+    name: str
     type: str
     role: str | None  # See _ROLES.
     started: datetime
     ended: datetime | None
-    order: tuple[datetime, int | float, str]  # Among siblings.
+    order: tuple[datetime, int, str]  # Among siblings.
     input: Any
     output: Any
     attributes: _Json
     metadata: _Json
     fields: _Json  # All other fields that are not null, `metadata` and `error` among them.
-    children: list[_Span]
-    members: list[_Span]  # The nearest descendants that have a role.
     status: str
+    members: list[_Span]  # The nearest descendants that have a role.
 
-    error: str | None = None
-    warnings: tuple[str, ...] = ()
+    def __init__(self) -> None:
+        self.children: list[_Span] = []
+        self.error: str | None = None
+        self.tokens: dict[str, int] | None = None
+        self.cost: Decimal | None = None
+        self.warnings: tuple[str, ...] = ()
+
     repaired: tuple[str, ...] = ()  # Names of fields.
-    reattached: bool = False
-    resumes: bool = False
-    was_resumed: bool = False
+    reattached = resumes = was_resumed = False
     answered_by: _Json | None = None  # On an inference: the model that its step names.
-    tokens: dict[str, int] | None = None
-    cost: Decimal | None = None
 
 
 def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT_AGAIN) -> _Fault:
@@ -447,7 +459,7 @@ def _run_id(span: _Span) -> str | None:
 def _id_problem(value: Any) -> str | None:
     if type(value) is not str or not value:
         return f"{_quote(value)} is not an id"
-    if len(value) > _MAX_ID_BYTES // 4 and len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES:
+    if len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES:
         return f"Kitaru cannot store an id of more than {_MAX_ID_BYTES} bytes"
     return None
 
@@ -483,68 +495,71 @@ def _too_deep(values: list[Any]) -> bool:
 
 def _read_spans(trace: _Json, trace_id: str, needs_repair: bool) -> dict[str, _Span]:
     spans: dict[str, _Span] = {}
-    checked_metadata = None
+    read = _read_repaired_span if needs_repair else _read_span
     for raw in _raw_spans(trace):
-        span = _read_repaired_span(raw, trace_id) if needs_repair else _read_span(raw, trace_id)
+        span = read(raw, trace_id)
         if spans.setdefault(span.id, span) is not span:
             raise _span_fault(span.id, "spanId", "two spans have this id", "keep only the later of the two rows")
-        if span.metadata != checked_metadata:  # Mastra hands the same metadata down to most spans.
-            checked_metadata = _mask_credentials(span.metadata)
-        if "requestContext" in span.fields:
-            _mask_credentials(span.fields["requestContext"])
-        if span.role in _MODEL_SPANS or "parameters" in span.attributes:
-            _mask_model_settings(span.attributes)
+    _mask_spans(spans.values())
     return spans
 
 
 def _read_span(raw: _Json, trace_id: str) -> _Span:
     span = _Span()
+    span.input, span.output = raw.pop("input", None), raw.pop("output", None)
+    attributes, started, ended = raw.pop("attributes", None), raw.pop("startedAt", None), raw.pop("endedAt", None)
+    fields: Any
     span.fields = fields = {name: value for name, value in raw.items() if value is not None}
-    span.id = span_id = raw.get("spanId")  # type: ignore[assignment]
-    span.parent_id = parent_id = raw.get("parentSpanId")
-    span.type = kind = raw.get("spanType")  # type: ignore[assignment]
-    span.input = fields.pop("input", None)
-    span.output = fields.pop("output", None)
-    span.attributes = attributes = fields.pop("attributes", {})
-    span.metadata = metadata = fields.get("metadata", {})
+    span.id, span.type, span.parent_id = fields.get("spanId"), fields.get("spanType"), fields.get("parentSpanId", "")
+    span.name, span.metadata = fields.get("name", span.type), fields.get("metadata", {})
+    span.attributes = attributes = {} if attributes is None else attributes
     is_event = fields.get("isEvent", False)
-    if problem := _id_problem(span_id):
-        raise _span_fault(raw.get("name"), "spanId", problem)
-    if not (type(kind) is type(fields.get("name", "")) is type(fields.get("parentSpanId", "")) is str):
-        raise _type_fault(span, ("spanType", kind), ("name", raw.get("name") or ""), ("parentSpanId", parent_id))
-    if not (type(attributes) is type(metadata) is dict):
-        raise _span_fault(span_id, "metadata" if type(attributes) is dict else "attributes", "it is not an object")
-    if is_event not in (True, False):
-        raise _span_fault(span_id, "isEvent", f"{_quote(is_event)} is neither true nor false")
-    if fields.get("traceId", trace_id) != trace_id:
-        raise _span_fault(span_id, "traceId", f"it belongs to the trace {_quote(raw['traceId'])}")
-
-    span.started = started = _instant(span, "startedAt")
-    span.ended = ended = _instant(span, "endedAt") if "endedAt" in fields else None
-    if ended and ended < started:
-        raise _span_fault(span_id, "endedAt", "the span ends before it starts", "correct its times")
-    index = attributes.get("stepIndex", attributes.get("sequenceNumber"))
-    span.order = (started, index if type(index) is int else 0, span.id)
+    if not (
+        type(span.id) is type(span.type) is type(span.name) is type(span.parent_id) is str
+        and 0 < len(span.id) <= _SURELY_SHORT_ID
+        and type(attributes) is type(span.metadata) is dict
+        and is_event in (False, True)
+        and fields.get("traceId", trace_id) == trace_id
+    ):
+        _check_fields(span, trace_id)
+    span.started = _instant(span, "startedAt", started)
+    span.ended = None if ended is None else _instant(span, "endedAt", ended)
+    if span.ended and span.ended < span.started:
+        raise _span_fault(span.id, "endedAt", "the span ends before it starts", "correct its times")
+    index = attributes.get("stepIndex") or attributes.get("sequenceNumber")
+    span.order = (span.started, index if type(index) is int else 0, span.id)
     span.role = _ROLES.get(span.type)
-    if span.type == "memory_operation" and raw.get("entityType") in _PROCESSOR_ENTITIES:
+    if span.type == "memory_operation" and fields.get("entityType") in _PROCESSOR_ENTITIES:
         span.role = _PROCESSOR
-    span.children = []
-    span.status = "completed" if ended or is_event else "in_progress"
+    span.status = "completed" if span.ended or is_event else "in_progress"
     if "error" in fields:
         span.status, span.error = "failed", _error_message(fields["error"])
     return span
 
 
-def _type_fault(span: _Span, *candidates: tuple[str, object]) -> _Fault:
-    field, value = next((field, value) for field, value in candidates if type(value) is not str)
-    return _span_fault(span.id, field, f"{_quote(value)} is not text")
+def _check_fields(span: _Span, trace_id: str) -> None:
+    """Find out what is amiss with a span that failed the quick test."""
+    if problem := _id_problem(span.id):
+        raise _span_fault(span.name, "spanId", problem)
+    for field, value, is_right, expected in (
+        ("spanType", span.type, type(span.type) is str, "text"),
+        ("name", span.name, type(span.name) is str, "text"),
+        ("parentSpanId", span.parent_id, type(span.parent_id) is str, "an id"),
+        ("attributes", span.attributes, type(span.attributes) is dict, "an object"),
+        ("metadata", span.metadata, type(span.metadata) is dict, "an object"),
+        ("isEvent", span.fields.get("isEvent"), span.fields.get("isEvent") in (None, False, True), "true or false"),
+        ("traceId", span.fields.get("traceId"), span.fields.get("traceId") in (None, trace_id), "this trace's id"),
+    ):
+        if not is_right:
+            raise _span_fault(span.id, field, f"{_quote(value)} is not {expected}")
 
 
-def _instant(span: _Span, field: str) -> datetime:
-    text = span.fields.pop(field, None)
+def _instant(span: _Span, field: str, text: Any) -> datetime:
     try:
         instant = datetime.fromisoformat(text)
-        if instant.tzinfo and _FIRST_INSTANT < (instant := instant.astimezone(UTC)) < _LAST_INSTANT:
+        if instant.tzinfo is not UTC and instant.tzinfo:
+            instant = instant.astimezone(UTC)
+        if _FIRST_INSTANT < instant < _LAST_INSTANT:  # A time without a zone cannot be compared.
             return instant
     except (TypeError, ValueError, OverflowError):
         pass
@@ -554,9 +569,10 @@ def _instant(span: _Span, field: str) -> datetime:
 
 def _read_repaired_span(raw: _Json, trace_id: str) -> _Span:
     storable = _storable(raw)
+    repaired = tuple(sorted(field for field in storable if field not in raw or storable[field] != raw[field]))
     span = _read_span(storable, trace_id)
-    span.repaired = tuple(sorted(field for field in storable if field not in raw or storable[field] != raw[field]))
-    for field in span.repaired:
+    span.repaired = repaired
+    for field in repaired:
         _warn(span, f"{_quote(field)}: NUL or a lone surrogate became U+FFFD, or a non-finite number became null")
     return span
 
@@ -600,12 +616,18 @@ def _mask_credentials(value: Any) -> Any:
     return value
 
 
-def _mask_model_settings(attributes: _Json) -> None:
-    if "providerOptions" in attributes:
-        _mask_credentials(attributes["providerOptions"])
-    parameters = attributes.get("parameters")
-    if parameters and (headers := _at(_mask_credentials(parameters), "headers")):
-        parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
+def _mask_spans(spans: Iterable[_Span]) -> None:
+    metadata = context = None  # Mastra hands both down to most spans. What equals a masked value needs no masking.
+    for span in spans:
+        if span.metadata != metadata:
+            metadata = _mask_credentials(span.metadata)
+        if span.fields.get("requestContext", context) != context:
+            context = _mask_credentials(span.fields["requestContext"])
+        if "providerOptions" in span.attributes:
+            _mask_credentials(span.attributes["providerOptions"])
+        parameters = span.attributes.get("parameters")
+        if parameters and (headers := _at(_mask_credentials(parameters), "headers")):
+            parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
 
 
 # ---- 5. Tree building ------------------------------------------------------------------------------------------------
@@ -635,7 +657,7 @@ def _build_trees(spans: dict[str, _Span], reattach: bool) -> list[_Tree]:
         _adopt(roots, sorted(set(tops) - set(roots), key=_IN_ORDER), reattach)
     trees = []
     for root in roots:
-        root.parent_id = None
+        root.parent_id = ""
         subtree = _walk(root)
         own_runs = [runs[span.id] for span in subtree if span.id in runs]
         trees.append(_Tree(subtree, runs.get(root.id, [root]), own_runs))
@@ -653,7 +675,7 @@ def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dic
     """Return each run's segments under the id of its first. A resumption with no parent goes under that one."""
     runs: dict[str, list[_Span]] = {}
     latest: dict[tuple[str, str, str | None], list[_Span]] = {}
-    marked = {span: _marked_resumed(span, spans.get(span.parent_id or "")) for span in ordered_runs}
+    marked = {span: _marked_resumed(span, spans.get(span.parent_id)) for span in ordered_runs}
     for span in sorted(ordered_runs, key=lambda span: (span.started, marked[span])):
         identity = (span.type, str(span.fields.get("entityId")), _run_id(span))
         segments = latest.get(identity)
@@ -669,7 +691,7 @@ def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dic
 
 def _marked_resumed(run: _Span, parent: _Span | None = None) -> bool:
     # An empty message list is the only mark that old versions give a resumed agent.
-    if run.fields.get("name", "").endswith(" (resumed)") or (run.type == _AGENT and run.input == []):
+    if run.name.endswith(" (resumed)") or (run.type == _AGENT and run.input == []):
         return True
     # Metadata is inherited, so a new run inside a resumed step has the step's mark without resuming anything.
     mark = ("resumed", "resumedFromSpanId")
@@ -1008,7 +1030,7 @@ def _costs_on_calls(scope: list[_Span], total: Decimal) -> dict[_Span, Decimal |
 # ---- 8. Node mapping -------------------------------------------------------------------------------------------------
 
 _CUT_STRING_END = "…[truncated]"
-_LOSS_MARKER = re.compile(  # What Mastra leaves in place of a whole value.
+_LOSS_MARKER = (  # What Mastra leaves in place of a whole value.
     r"\[(?:REDACTED|MaxDepth|Circular(?: Reference)?|Function|Symbol(?:\(.*\))?|…\d+ more items|[A-Z][A-Z\d_]*_\d+"
     r"|Buffer length=\d+|(?:\w*Array|ArrayBuffer|DataView) byteLength=\d+)\]"
 )
@@ -1022,26 +1044,23 @@ def _shows_loss(value: Any) -> bool:
     """Tell whether Mastra truncated or redacted any part of a value."""
     pending: list[tuple[str, Any]] = [("", value)]
     for key, member in pending:
-        if type(member) is dict:
+        if type(member) is str:
+            if ("…" in member or member[:1] == "[" or _is_filtered_key(key)) and _is_marker(key, member):
+                return True
+            if member[:1] in ("{", "["):  # The filter also redacts inside JSON text.
+                pending.append((key, _json_or_none(member)))
+        elif type(member) is dict:
             if "__truncated" in member:
                 return True
             pending += member.items()
         elif type(member) is list:
-            pending += [(key, element) for element in member]
-        elif type(member) is str:
-            if _is_marker(key, member):
-                return True
-            if member.startswith(("{", "[")):  # The filter also redacts inside JSON text.
-                pending.append((key, _json_or_none(member)))
+            pending += zip(repeat(key), member)
     return False
 
 
 def _is_marker(key: str, text: str) -> bool:
-    if "…" in text:
-        partly_redacted = len(text) == len("abc…xyz") and text[3] == "…" and key not in ("text", "content")
-        if partly_redacted or text.endswith(_CUT_STRING_END):
-            return True
-    if text.startswith("[") and _LOSS_MARKER.fullmatch(text):
+    partly_redacted = len(text) == len("abc…xyz") and text[3] == "…" and key not in ("text", "content")
+    if partly_redacted or text.endswith(_CUT_STRING_END) or re.fullmatch(_LOSS_MARKER, text):
         return True
     return _is_filtered_key(key) and bool(re.fullmatch(_REDACTION_LIKE, text))
 
@@ -1061,10 +1080,10 @@ def _json_or_none(text: str | bytes) -> Any:
 def _node(span: _Span, trace_id: str) -> _Json:
     node = {
         "external_id": span.id,
-        "parent_external_id": span.parent_id,
+        "parent_external_id": span.parent_id or None,
         "trace_id": trace_id,
         "node_type": "span",
-        "name": span.fields.get("name", span.type),
+        "name": span.name,
         "status": span.status,
         "started_at": span.started,
         "ended_at": span.ended,
@@ -1087,7 +1106,7 @@ def _text_field(span: _Span, holder: _Json, field: str) -> str | None:
     value = holder.get(field)
     if value is None or type(value) is str:
         return value or None
-    raise _type_fault(span, (field, value))
+    raise _span_fault(span.id, field, f"{_quote(value)} is not text")
 
 
 def _map_agent(span: _Span, node: _Json) -> None:
@@ -1372,8 +1391,24 @@ def parse(payload: bytes, params: Mapping[str, Any] | None = None) -> Iterator[A
     attributes elsewhere. `InvalidImport` is raised before any item, for bad `params` or a payload without a trace.
     """
     make_session, make_failure = _output_classes()
-    for item in _convert(payload, _check_params(params or {})):
-        yield make_session(item) if "nodes" in item else make_failure(**item)
+    items = _convert(payload, _check_params(params or {}))
+    yield from _without_collector(make_session(item) if "nodes" in item else make_failure(**item) for item in items)
+
+
+def _without_collector(items: Iterator[Any]) -> Iterator[Any]:
+    """Pause the cycle collector while each item is made: it would rescan a large trace many times, to no end."""
+    while True:
+        was_enabled = gc.isenabled()
+        try:
+            if was_enabled:
+                gc.disable()
+            item = next(items, None)
+        finally:
+            if was_enabled:
+                gc.enable()
+        if item is None:
+            return
+        yield item
 
 
 @cache
@@ -1411,13 +1446,11 @@ def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
     traces: dict[str, list[_Item]] = {}
     failures: list[_Json] = []
     has_bad_trace = False
-    for item in _find_items(payload.data):
+    for item in _sole_trace(payload) or _find_items(payload.data):
         trace_id = _peek_trace_id(payload, item)
         try:
             if not (trace_id and item.whole and payload.data.find(b'"attributes"', item.start, item.end) > 0):
                 trace_id = _check_trace_id(_unwrap(_decode(payload, item)[0]))
-            if _id_problem(trace_id):
-                _check_trace_id({"traceId": trace_id})
             traces.setdefault(trace_id, []).append(item)
         except _Fault as fault:
             has_bad_trace |= not isinstance(fault, _NoTrace)
@@ -1879,7 +1912,7 @@ def _sessions(args: Namespace, report: _Report, fail: Callable[[str], None]) -> 
     params = _check_params({name: getattr(args, name) for name in ("source_namespace", *_PARAM_CHOICES)})
     for name in args.files:
         try:
-            for item in _convert(_read_file(name, _MAX_PAYLOAD_BYTES + 1), params):
+            for item in _without_collector(_convert(_read_file(name, _MAX_PAYLOAD_BYTES + 1), params)):
                 if "nodes" in item:
                     report.advance()
                     yield item
