@@ -38,7 +38,7 @@ from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
 from itertools import accumulate, islice, repeat
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 if TYPE_CHECKING:
     from urllib.request import OpenerDirector
@@ -158,7 +158,8 @@ def _node_record(node: _Json) -> _Record:
 # Sessions come out in order of time, yet only one trace is held decoded at once. So a first pass finds where each
 # item lies, without decoding those that are laid out as Mastra writes them.
 
-_NEXT_TOKEN = re.compile(rb"(?:[ \t\r\n,]++|\xef\xbb\xbf)*+(.)")  # Joined files bring their BOMs along.
+_NEXT_IN_ARRAY = re.compile(rb"[ \t\r\n,]*+(.)")
+_NEXT_AT_TOP = re.compile(rb"(?:[ \t\r\n,\]]++|\[\s*\]|\xef\xbb\xbf)*+(.)")  # Joined files bring their BOMs along.
 _TRACE_HEAD = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w-]{1,200})"\s*,\s*)?"spans"')
 _SPANS_KEY = re.compile(rb'"spans"')
 _START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
@@ -181,7 +182,7 @@ _WRONG_FILE_KEYS = {  # A key that gives away an object which is not a trace. Th
     "scores": "a list of scores",
     "branches": "a list of branches",
     **dict.fromkeys(("pagination", "delta", "page", "traces"), "a trace list, which holds only root spans"),
-    **dict.fromkeys(("span", "spanId"), "a single span"),
+    **dict.fromkeys(("span", "spanId"), "a single span, not its whole trace"),
 }
 
 
@@ -221,6 +222,18 @@ class _Payload:
         return f"line {line}, column {column}"
 
 
+def _check_size(size: int, limit: float = _MAX_PAYLOAD_BYTES) -> None:
+    if size > limit:
+        raise InvalidImport(f"the input is over {_MAX_PAYLOAD_BYTES // _MIB} MiB; divide it with `importer.py split`")
+
+
+def _read_stream(stream: BinaryIO, limit: float = _MAX_PAYLOAD_BYTES) -> bytes:
+    content = io.BytesIO()
+    while content.tell() <= limit and (block := stream.read(_MIB)):
+        content.write(block)
+    return content.getvalue()
+
+
 class _NonFinite(Exception):
     """Stops the usual decoder at a number that needs repair."""
 
@@ -247,10 +260,10 @@ def _sole_trace(payload: _Payload) -> list[_Item]:
 def _find_items(data: bytes) -> Iterator[_Item]:
     """Find the members of an array, values in a row, or any mix of the two."""
     offset, position, in_array = 0, 0, False
-    while token := _NEXT_TOKEN.match(data, offset):
+    while token := (_NEXT_IN_ARRAY if in_array else _NEXT_AT_TOP).match(data, offset):
         start = token.start(1)
-        if token[1] == b"]" or (token[1] == b"[" and not in_array):
-            offset, in_array = token.end(), token[1] == b"["
+        if token[1] == (b"]" if in_array else b"["):
+            offset, in_array = token.end(), not in_array
             continue
         position += 1
         if end := _end_of_plain_trace(data, start) or _end_of_value(data, start):
@@ -340,14 +353,14 @@ def _unwrap(value: Any) -> _Json:
         if type(value) is dict and type(value.get(wrapper)) is dict and "spans" not in value:
             value = value[wrapper]
     if kind := _wrong_file_kind(value):
-        raise _NoTrace(f"this is {kind}, not a full trace; {_GET_FULL_TRACE}")
+        raise _NoTrace(f"this is {kind}; {_GET_FULL_TRACE}")
     trace: _Json = value
     return trace
 
 
 def _wrong_file_kind(value: Any) -> str | None:
     if type(value) is not dict:
-        return f"the value {_quote(value)}"
+        return f"{_quote(value)}, not a trace"
     spans = value.get("spans")
     if "traceId" not in value or spans is None:
         if spans is None and "spanId" not in value and (value.get("error") or "message" in value):
@@ -356,7 +369,7 @@ def _wrong_file_kind(value: Any) -> str | None:
             if key in value:
                 return kind
         if spans is None and "traceId" not in value:
-            return f"an object with the keys {_quote(list(value))}"
+            return f"not a trace but an object with the keys {_quote(list(value))}"
     # Hidden inputs leave `attributes` in place, so only that key tells a light trace from a full one.
     if spans and type(spans) is list and all(type(span) is dict and "attributes" not in span for span in spans):
         return "a light trace, which has no inputs, outputs or token counts"
@@ -397,9 +410,9 @@ _PROCESSOR_ENTITIES = ("input_processor", "input_step_processor", "output_proces
 
 _MASK = "[REDACTED]"
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
-_CREDENTIAL_NAME = (  # Matched against a key's words, in lower case with spaces between.
+_CREDENTIAL_NAME = (  # Sought in a key's words, in lower case, with and without spaces between them.
     r"token(?!i[sz]|s? ?(count|limit|usage|budget|type|detail))|secret(?!ar)|pass ?(word|wd|phrase|code)|cookie"
-    r"|credential|authori[sz]ation|bearer|jwt|connection ?string|(api|access|private|auth) ?key"
+    r"|credential|authori[sz]ation|bearer|jwt|connection ?string|(database|db) ?ur[il]|(api|access|private|auth) ?key"
     r"|\b(o?auth|authentication|creds|pwd|pass|pat|dsn)\b"
     r"|(?<!cache )(?<!idempotency )(?<!partition )(?<!sort )(?<!public )\bkeys?( \d+)?$"
 )
@@ -459,9 +472,8 @@ def _run_id(span: _Span) -> str | None:
 def _id_problem(value: Any) -> str | None:
     if type(value) is not str or not value:
         return f"{_quote(value)} is not an id"
-    if len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES:
-        return f"Kitaru cannot store an id of more than {_MAX_ID_BYTES} bytes"
-    return None
+    is_long = len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES
+    return f"Kitaru cannot store an id of more than {_MAX_ID_BYTES} bytes" if is_long else None
 
 
 def _check_trace_id(trace: _Json) -> str:
@@ -598,7 +610,8 @@ def _storable(value: Any) -> Any:
 
 @lru_cache(maxsize=2**12)
 def _names_credential(key: str) -> bool:
-    return bool(re.search(_CREDENTIAL_NAME, _WORD_BREAK.sub(" ", key).lower().strip()))
+    words = _WORD_BREAK.sub(" ", key).lower().split()
+    return any(re.search(_CREDENTIAL_NAME, joint.join(words)) for joint in (" ", ""))
 
 
 def _mask_credentials(value: Any) -> Any:
@@ -654,7 +667,10 @@ def _build_trees(spans: dict[str, _Span], reattach: bool) -> list[_Tree]:
             tops.append(span)
     roots = _choose_roots(tops, ordered[0])
     if len(tops) > len(roots):
-        _adopt(roots, sorted(set(tops) - set(roots), key=_IN_ORDER), reattach)
+        strays = sorted(set(tops) - set(roots), key=_IN_ORDER)
+        if not reattach:
+            _refuse_orphans(strays)
+        _adopt(roots, strays)
     trees = []
     for root in roots:
         root.parent_id = ""
@@ -669,6 +685,13 @@ def _build_trees(spans: dict[str, _Span], reattach: bool) -> list[_Tree]:
 
 def _cycle_fault(span: _Span) -> _Fault:
     return _span_fault(span.id, "parentSpanId", f"{_quote(span.parent_id)} leads into a cycle, never to a root")
+
+
+def _refuse_orphans(strays: list[_Span]) -> None:
+    for stray in strays:
+        if stray.parent_id:
+            remedy = "export the whole trace or, if a span filter dropped the parent, set missing_parents to 'reattach'"
+            raise _span_fault(stray.id, "parentSpanId", f"{_quote(stray.parent_id)} is absent", remedy)
 
 
 def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dict[str, list[_Span]]:
@@ -713,43 +736,52 @@ def _choose_roots(tops: list[_Span], first: _Span) -> list[_Span]:
     return parentless
 
 
-def _adopt(roots: list[_Span], strays: list[_Span], reattach: bool) -> None:
-    """Hang each stray under the latest span that may host it and was open at its start, in its own run if any is."""
-    for stray in strays:
-        if stray.parent_id and not reattach:
-            remedy = "export the whole trace or, if a span filter dropped the parent, set missing_parents to 'reattach'"
-            raise _span_fault(stray.id, "parentSpanId", f"{_quote(stray.parent_id)} is absent", remedy)
-    # A host is offered only after the top of its own subtree has been placed, so no cycle can form.
+class _Hosts:
+    """Spans that may take in a stray. Offers and searches must come in order of time."""
+
+    def __init__(self) -> None:
+        self._by_run: dict[str | None, list[_Span]] = {None: []}  # None holds those of all runs.
+
+    def offer(self, span: _Span) -> None:
+        for run_id in {_run_id(span), None}:
+            self._by_run.setdefault(run_id, []).append(span)
+
+    def find(self, stray: _Span) -> _Span | None:
+        """Return the latest host that was open as the stray began, from the stray's own run if that has any."""
+        stack = self._by_run.get(_run_id(stray), self._by_run[None])
+        while len(stack) > 1 and (stack[-1].ended or _LAST_INSTANT) < stray.started:
+            stack.pop()
+        return stack[-1] if stack else None
+
+
+def _adopt(roots: list[_Span], strays: list[_Span]) -> None:
+    """Hang a parentless span under a root, an orphaned generation under a run, and any other under either."""
+    # No span is offered before the top of its own subtree has been placed, so no cycle can form.
     tops = [*roots, *sorted(strays, key=lambda span: (span.type not in _RUNS, span.type != _GENERATION))]
     sweep = [(max(top.started, span.started), span) for top in tops for span in _walk(top)]
-    hosts: dict[tuple[str, str | None], list[_Span]] = {}
-    root_set, stray_set, adoptive = set(roots), set(strays), set()
+    only_roots, only_runs, anywhere = _Hosts(), _Hosts(), _Hosts()
+    is_root, is_stray, adoptive = set(roots), set(strays), set()
     for _, span in sorted(sweep, key=operator.itemgetter(0)):
-        run_id = _run_id(span)
-        if span in stray_set:
-            kind = "root" if not span.parent_id else "run" if span.role in (_GENERATION, None) else "any"
-            host = _open_host(hosts, kind, run_id, span.started) or roots[0]
-            if span.parent_id:
-                span.reattached = True
-                _warn(span, f"parentSpanId: {_quote(span.parent_id)} is absent; reattached under {_quote(host.id)}")
-            span.parent_id = host.id
-            host.children.append(span)
-            adoptive.add(host)
-        is_run = span.type in _RUNS or span in root_set
-        for kind, fits in (("root", span in root_set), ("run", is_run), ("any", is_run or span.type == _GENERATION)):
-            for key in {(kind, run_id), (kind, None)} if fits else ():
-                hosts.setdefault(key, []).append(span)
+        if span in is_stray:
+            hosts = only_roots if not span.parent_id else only_runs if span.type == _GENERATION else anywhere
+            adoptive.add(host := hosts.find(span) or roots[0])
+            _attach(span, host)
+        if span in is_root:
+            only_roots.offer(span)
+        if span.type in _RUNS:
+            only_runs.offer(span)
+        if span.type in (*_RUNS, _GENERATION):
+            anywhere.offer(span)
     for host in adoptive:
         host.children.sort(key=_IN_ORDER)
 
 
-def _open_host(
-    hosts: dict[tuple[str, str | None], list[_Span]], kind: str, run_id: str | None, at: datetime
-) -> _Span | None:
-    stack = hosts.get((kind, run_id)) or hosts.get((kind, None), [])
-    while len(stack) > 1 and (stack[-1].ended or at) < at:
-        stack.pop()
-    return stack[-1] if stack else None
+def _attach(stray: _Span, host: _Span) -> None:
+    if stray.parent_id:
+        stray.reattached = True
+        _warn(stray, f"parentSpanId: {_quote(stray.parent_id)} is absent; reattached under {_quote(host.id)}")
+    stray.parent_id = host.id
+    host.children.append(stray)
 
 
 def _walk(top: _Span) -> list[_Span]:
@@ -835,9 +867,8 @@ def _deciding_processors(run: _Span, generation: _Span | None) -> list[_Span]:
     holders = [run]
     finish_reason = generation and generation.attributes.get("finishReason")
     if not finish_reason or str(finish_reason) in _BAD_FINISH_REASONS:
-        last_step = _members(generation or run, _STEP)[-1:]
-        holders += [step for step in last_step if step.attributes.get("finishReason") != "retry"]
-        holders += [generation] if generation and not last_step else []
+        holders += [generation] if generation else []
+        holders += [step for step in _members(holders[-1], _STEP) if step.attributes.get("finishReason") != "retry"]
     return [processor for holder in holders for processor in _members(holder, _PROCESSOR)]
 
 
@@ -935,8 +966,8 @@ def _link_segments(segments: list[_Span], parts: _Parts) -> None:
         steps = [step for step in steps if _step_counts(step, parts)]
         # After an approval, the first step repeats the suspended call without making it.
         if steps and "messageId" not in steps[0].attributes and _step_counts(steps[0], parts) == last_call_counts:
-            for repeat in _scope(steps.pop(0), parts):
-                repeat.tokens, repeat.cost = {}, None
+            for echo in _scope(steps.pop(0), parts):
+                echo.tokens, echo.cost = {}, None
         if steps:
             last_call_counts = _step_counts(steps[-1], parts)
         # Versions that leave the suspended generation without usage carry the total over to the next.
@@ -1135,8 +1166,7 @@ def _map_model(span: _Span, node: _Json) -> None:
     if span.answered_by and not span.error:  # After a fallback, some versions name the model that failed.
         model = _text_field(span, span.answered_by, "modelId") or model
         provider = _text_field(span, span.answered_by, "modelProvider") or provider
-    if model:
-        node["requested_model"] = requested
+    node["requested_model"] = requested
     node["model"] = _text_field(span, attributes, "responseModel") or model
     node["model_provider"] = provider and provider.partition(".")[0]
     if type(attributes.get("parameters")) is dict:
@@ -1423,8 +1453,7 @@ def _output_classes() -> tuple[Callable[[_Json], Any], Callable[..., Any]]:
 
 
 def _convert(data: bytes, params: _Params) -> Iterator[_Json]:
-    if len(data) > _MAX_PAYLOAD_BYTES:
-        raise InvalidImport(f"the file is over {_MAX_PAYLOAD_BYTES // _MIB} MiB; divide it with `importer.py split`")
+    _check_size(len(data))
     payload = _Payload(data)
     traces, failures = _index(payload)
     yield from failures
@@ -1467,8 +1496,8 @@ def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
 
 def _in_start_order(payload: _Payload, traces: dict[str, list[_Item]], params: _Params) -> Iterator[_Json]:
     """Convert each trace when its earliest possible start comes up. A session that starts later waits its turn."""
-    queue: list[tuple[datetime, str, int, _Json | None]] = []
-    for trace_id, copies in traces.items():
+    queue: list[tuple[datetime, str, int, _Json | None]] = []  # Start, source id, position and, once made, session.
+    for trace_id, copies in traces.items():  # A lone trace has none to wait for.
         start = _earliest_start(payload, copies[0]) if len(traces) > 1 else _LAST_INSTANT
         queue.append((start, trace_id, copies[0].position, None))
     heapq.heapify(queue)
@@ -1687,7 +1716,7 @@ class _Api:
             retry_after, is_unreachable = None, False
             try:
                 status, retry_after, body = self._request(path)
-            except (OSError, HTTPException, UnicodeError) as error:
+            except (OSError, HTTPException, ValueError, OverflowError) as error:
                 is_unreachable = isinstance(error, URLError) and not self.has_answered
                 problem = f"no answer from {self.base} ({self._safe(str(error))}); check the address and the server"
             else:
@@ -1711,7 +1740,7 @@ class _Api:
         except HTTPError as error:
             response = error
         with response:
-            body = response.read(_MAX_PAYLOAD_BYTES + 1)
+            body = _read_stream(response)
         if len(body) > _MAX_PAYLOAD_BYTES:
             raise _Fault(f"the answer is over {_MAX_PAYLOAD_BYTES // _MIB} MiB, which is too large to import")
         return response.status, response.headers.get("Retry-After"), body
@@ -1832,16 +1861,16 @@ def _fetch_trace(api: _Api, trace_id: str, include_unfinished: bool) -> tuple[st
     from urllib.parse import quote
 
     try:
-        trace = _unwrap(api.get("/" + quote(trace_id, safe="")))
-        if trace.get("traceId") != trace_id:
-            raise _Fault("the server answered with something other than this trace; check the id")
+        trace = api.get("/" + quote(trace_id, safe=""))
+        if trace.get("traceId") != trace_id or _wrong_file_kind(trace):
+            raise _Fault("the server answered with something other than this full trace; check the id")
         _raw_spans(trace)
         payload = json.dumps(trace, separators=(",", ":")).encode()
         if not include_unfinished and _is_unfinished(trace, trace_id):
             problem = "left out, as it is still running or suspended and importing it would block the finished trace"
             raise _Fault(f"{problem}; fetch it later, or set include_unfinished")
     except _Fault as fault:
-        return trace_id, _Fault(str(fault).replace(api.token or _MASK, _MASK))
+        return trace_id, fault
     return trace_id, payload
 
 
@@ -1902,9 +1931,13 @@ class _Report:
         return 0 if not self.failed else 1 if self.done else 2
 
 
-def _read_file(name: str, limit: int = -1) -> bytes:
-    with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
-        return file.read(limit)
+def _read_file(name: str, limit: float = _MAX_PAYLOAD_BYTES) -> bytes:
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            _check_size(os.fstat(file.fileno()).st_size, limit)
+            return _read_stream(file, limit)
+    except OSError as error:
+        raise InvalidImport(f"{error.strerror}; give the path of a trace file") from None
 
 
 def _sessions(args: Namespace, report: _Report, fail: Callable[[str], None]) -> Iterator[_Json]:
@@ -1912,7 +1945,7 @@ def _sessions(args: Namespace, report: _Report, fail: Callable[[str], None]) -> 
     params = _check_params({name: getattr(args, name) for name in ("source_namespace", *_PARAM_CHOICES)})
     for name in args.files:
         try:
-            for item in _without_collector(_convert(_read_file(name, _MAX_PAYLOAD_BYTES + 1), params)):
+            for item in _without_collector(_convert(_read_file(name), params)):
                 if "nodes" in item:
                     report.advance()
                     yield item
@@ -1920,8 +1953,6 @@ def _sessions(args: Namespace, report: _Report, fail: Callable[[str], None]) -> 
                     fail(f"{name}: {item['error']}")
         except InvalidImport as error:
             fail(f"{name}: {error}")
-        except OSError as error:
-            fail(f"{name}: {error.strerror}; give the path of a trace file")
 
 
 def _convert_command(args: Namespace, report: _Report) -> None:
@@ -1945,8 +1976,8 @@ def _tally(nodes: list[_Json]) -> _Tally:
 
 def _tally_cells(tally: _Tally) -> tuple[str, str, str, str]:
     tokens = f"{tally.tokens.get('input_tokens', '-')}/{tally.tokens.get('output_tokens', '-')}"
-    cost = "-" if tally.cost is None else f"${round(tally.cost, 8) if tally.cost < 1 else tally.cost:f}"
-    return str(tally.model_calls), str(tally.tool_calls), tokens, cost.rstrip("0").rstrip(".") if "." in cost else cost
+    cost = "-" if tally.cost is None else f"${tally.cost:.8f}".rstrip("0").rstrip(".")
+    return str(tally.model_calls), str(tally.tool_calls), tokens, cost
 
 
 def _table_row(session: _Json, tally: _Tally) -> tuple[str, ...]:
@@ -2053,8 +2084,11 @@ def _split_command(args: Namespace, report: _Report) -> None:
         raise InvalidImport("--max-traces must be at least 1, and --max-mib from 1 to 100")
     if os.path.isdir(args.out) and any(name.startswith("part-") for name in os.listdir(args.out)):
         raise InvalidImport(f"{args.out} already holds parts; remove them or choose another folder")
-    payload = _Payload(_read_file(args.file))
-    traces, failures = _index(payload)
+    try:
+        payload = _Payload(_read_file(args.file, limit=math.inf))
+        traces, failures = _index(payload)
+    except InvalidImport as error:
+        raise InvalidImport(f"{args.file}: {error}") from None
     for failure in failures:
         report.fail(f"{args.file}: {failure['error']}")
     for number, part in enumerate(_plan_parts(traces, args, report), 1):
@@ -2127,19 +2161,19 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args.run(args, report)
+        try:
+            args.run(args, report)
+        except InvalidImport as error:
+            report.fail(str(error))
+        report.clear_progress()
         sys.stdout.flush()
-    except BrokenPipeError:  # The reader has seen enough. Keep Python from flushing into the pipe as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except InvalidImport as error:
-        report.fail(str(error))
     except OSError as error:
-        report.failed += 1
-        print(_printable(f"error: {error.filename or 'output'}: {error.strerror}"), file=sys.stderr)
-        return 2
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again as it exits.
+        if not isinstance(error, BrokenPipeError):  # A reader that has seen enough is no fault.
+            report.fail(f"cannot write {error.filename or 'the output'}: {error.strerror}; choose another place")
+            return 2
     except KeyboardInterrupt:
         return 130
-    report.clear_progress()
     return report.exit_code()
 
 
