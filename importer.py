@@ -164,7 +164,7 @@ _TRACE_HEAD = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s
 _SPANS_KEY = re.compile(rb'"spans"')
 _START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
 _UNINDENTED_LINE = re.compile(rb"\r?\n(?=[^\s,\]}]|\Z)")
-_ESCAPES = re.compile(rb'\\.(?:[^"]*+(?<=[^\\]\\)")*+')  # One escape, and on to the last escaped quote of its string.
+_ESCAPES = re.compile(rb'\\(?:\\|"(?:[^"]*+(?<=[^\\]\\)")*+)')  # A backslash, or a stretch between escaped quotes.
 _BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
 _ALL_BUT_BRACES_AND_QUOTES = bytes(set(range(256)) - set(b'{}"'))
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
