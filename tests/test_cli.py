@@ -1,0 +1,156 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import importer
+from builders import DEMO, HISTORY_ONLY, ROOT, dumps, model, run_import, span, trace
+
+SCRIPT = [sys.executable, "-I", "-S", str(ROOT / "importer.py")]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in an empty folder, after writing each keyword as a JSON file."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*argv, **files):
+        for name, content in files.items():
+            (tmp_path / name).write_text(json.dumps(content, indent=1))
+        return importer.main([str(argument) for argument in argv]), *capsys.readouterr()
+
+    return run
+
+
+def readme_block(language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+
+
+def test_the_readmes_first_command_prints_what_the_readme_shows():
+    arguments = readme_block("sh").split()[2:]
+    output = subprocess.check_output([*SCRIPT, *arguments], cwd=ROOT, text=True)
+    times = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")  # They change when the fixtures are recorded again.
+    assert times.sub("", output) == times.sub("", readme_block("text"))
+
+
+def test_the_readmes_python_example_runs():
+    output = subprocess.check_output([sys.executable, "-c", readme_block("python")], cwd=ROOT, text=True)
+    assert [line.split()[1] for line in output.splitlines()] == ["completed", "completed"]
+
+
+def test_the_file_runs_alone_with_nothing_installed_and_reads_standard_input(tmp_path):
+    shutil.copy(ROOT / "importer.py", tmp_path)
+    command = [*SCRIPT[:-1], "importer.py", "convert", "--replay-context", "history-only", "-"]
+    output = subprocess.check_output(command, cwd=tmp_path, input=DEMO.read_bytes())
+    assert [json.loads(line) for line in output.splitlines()] == dumps(run_import(DEMO.read_bytes(), HISTORY_ONLY)[0])
+
+
+@pytest.mark.parametrize("command", ["show", "convert"])
+def test_the_exit_status_tells_all_from_some_from_nothing(cli, command):
+    files = {"good": trace("a"), "bad": trace("b", span("root", "root")), "wrong": {"resourceSpans": []}}
+    assert cli(command, "good", **files)[::2] == (0, "")
+    status, _, errors = cli(command, "absent", "bad", "wrong", "good")
+    assert status == 1
+    assert [line.split(": ")[1] for line in errors.splitlines()] == ["absent", "bad", "wrong"]
+    assert cli(command, "bad")[:2] == cli(command, "good", "--source-namespace", " ")[:2] == (2, "")
+
+
+def test_show_adds_up_sessions_and_counts_one_in_two_files_once(cli):
+    first = trace("a", span("root"), model("call", "root", "inference", 10, 0.25), span("tool", "root", "tool_call"))
+    second = trace("b", span("root", start=1), model("call", "root", "inference", 5, 10))
+    _, output, _ = cli("show", "one", "two", one=[first, second], two=first)
+    _, row, _, total, warning = output.splitlines()
+    assert row.split()[:9] == ["2026-01-01", "00:00:00", "root", "completed", "1", "1", "10/-", "$0.25", "no:"]
+    assert total.split() == ["Total", "2", "sessions", "2", "1", "15/-", "$10.25"]
+    assert warning.startswith("warning: trace 'a' is in several files")
+
+
+def test_show_draws_a_timeline(cli):
+    spans = (
+        span("root", end=2),
+        span("late", "root", start=1, end=2, error="boom"),
+        span("waits", "late", start=2, end=None),
+    )
+    assert cli("show", "--tree", "file", file=trace("t", *spans))[1].splitlines()[2:6] == [
+        "  trace t",
+        "  |========================|   2000 ms  root",
+        "  |            ============|   1000 ms    late (failed: boom)",
+        "  |                       =|      open      waits",
+    ]
+
+
+@pytest.mark.parametrize("command", [["show", "--tree"], ["convert"]])
+def test_trace_text_never_acts_on_the_terminal(cli, command):
+    text = "a\x1b[2J\r\x9b\u202e\0"
+    traces = [trace(text, span(text, error={"message": text})), trace(f"bad{text}", span(text, text))]
+    _, output, errors = cli(*command, "file", file=traces)
+    assert "[2J" in output
+    assert "[2J" in errors
+    assert (output + errors).replace("\n", "").isprintable()
+
+
+def test_a_closed_pipe_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*SCRIPT, "convert", DEMO], stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_on_a_terminal_only(cli, monkeypatch, terminal):
+    monkeypatch.setattr(importer, "_PROGRESS_SECONDS", -1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert ("2 done" in cli("show", DEMO)[2]) == terminal
+
+
+def test_fetch_writes_a_trace_per_line_and_names_what_it_left_out(cli, stub, monkeypatch):
+    monkeypatch.delenv("MASTRA_API_URL")
+    stub.hold([trace("a"), trace("open", span("root", end=None)), trace("c")])
+    status, output, errors = cli("fetch", "--url", stub.url, "--since", "2026-01-01")
+    assert (status, [json.loads(line) for line in output.splitlines()]) == (1, [trace("a"), trace("c")])
+    assert errors.startswith("error: trace 'open': left out")
+
+
+def test_fetch_says_when_nothing_matches_or_nothing_can_be_done(cli, stub):
+    status, _, errors = cli("fetch", "--since", "2026-01-01")
+    assert (status, errors.split(";")[0]) == (0, "no trace matches")
+    status, _, errors = cli("fetch", "--since", "2026-01-01", "--prefix", "/wrong")
+    assert status == 2
+    assert "MASTRA_API_PREFIX" in errors
+
+
+def split_ids(paths):
+    return [[json.loads(line)["traceId"] for line in Path(path).read_bytes().splitlines()] for path in paths.split()]
+
+
+def test_split_keeps_all_copies_of_a_trace_in_one_part(cli):
+    traces = [trace("a"), trace("b"), None, trace("c"), trace("a", span("differs"))]
+    status, output, errors = cli("split", "file", "--out", "parts", "--max-traces", 2, file=traces)
+    assert (status, split_ids(output)) == (1, [["a", "a", "b"], ["c"]])
+    assert "item 3" in errors
+
+
+def test_split_bounds_the_bytes_of_a_part(cli):
+    traces = [
+        trace(name, span("root", input="x" * size)) for name, size in zip("abcd", [400_000] * 3 + [2**21], strict=True)
+    ]
+    assert split_ids(cli("split", "file", "--out", "parts", "--max-mib", 1, file=traces)[1]) == [
+        ["a", "b"],
+        ["c"],
+        ["d"],
+    ]
+
+
+def test_split_changes_no_session_and_overwrites_nothing(cli, tmp_path):
+    assert cli("split", DEMO, "--out", "parts")[0] == 0
+    part = (tmp_path / "parts" / "part-0001.jsonl").read_bytes()
+    assert dumps(run_import(part)[0]) == dumps(run_import(DEMO.read_bytes())[0])
+    status, _, errors = cli("split", "other", "--out", "parts", other=trace("a"))
+    assert (status, (tmp_path / "parts" / "part-0001.jsonl").read_bytes()) == (2, part)
+    assert "already holds parts" in errors

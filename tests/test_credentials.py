@@ -1,0 +1,41 @@
+import pytest
+
+from builders import model, nodes_of, session_of, span
+
+CREDENTIAL_KEYS = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY stripeKey key accessToken ACCESSTOKEN tokens
+    refresh_token mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase
+    Set-Cookie Authorization authorisation Helicone-Auth jwt bearer credentials privateKey DATABASE_URL"""
+HARMLESS_KEYS = "tenant author authority keyword monkey promptCacheKey tokenizer tokenUsage secretary passenger userId"
+
+
+def kept(value):
+    """Return what is left of a value in each place where Mastra copies credentials."""
+    attributes = {"parameters": value, "providerOptions": value}
+    generation = span("g", "root", "model_generation", requestContext=value, metadata=value, attributes=attributes)
+    node = nodes_of(span("root", requestContext=value, metadata=value), generation)["g"]
+    fields = node.metadata["mastra"]
+    return [fields["requestContext"], fields["metadata"], node.model_params, *node.attributes.values()]
+
+
+@pytest.mark.parametrize("key", CREDENTIAL_KEYS.split())
+def test_a_value_under_a_credential_key_is_masked_at_any_depth(key):
+    masked = {key: "[REDACTED]", "deep": [{key: "[REDACTED]"}]}
+    assert kept({key: "s3", "deep": [{key: {"value": "s3"}}]}) == [masked] * 5
+
+
+def test_harmless_keys_and_token_counts_stay():
+    value = dict.fromkeys(HARMLESS_KEYS.split(), "plain") | {"maxTokens": 9, "maxOutputTokens": "9", "hasToken": True}
+    assert kept(value) == [value] * 5
+
+
+def test_a_numeric_password_is_masked():
+    assert kept({"password": 1234})[0] == {"password": "[REDACTED]"}
+
+
+def test_every_provider_header_is_masked():
+    node = nodes_of(span("root"), model("g", "root", "generation", parameters={"headers": {"x-org": "s3"}}))["g"]
+    assert node.model_params == node.attributes["parameters"] == {"headers": {"x-org": "[REDACTED]"}}
+
+
+def test_inputs_stay_as_exported():
+    assert session_of(span("root", input={"token": "USDC"})).inputs == {"token": "USDC"}

@@ -1,0 +1,57 @@
+"""Real Mastra runs against what the recorder counted while it made them."""
+
+import json
+from decimal import Decimal
+
+import pytest
+
+from builders import DEMO, FIXTURES, HISTORY_ONLY, dumps, recorded, run_import, total
+
+COUNTERS = ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")
+each_fixture = pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+
+
+def import_as_recorded(path, payload=None):
+    """Pair each session with what the recorder expects of it."""
+    expected = json.loads(path.with_name("expected.json").read_bytes())[path.stem]
+    sessions, failures = run_import(payload or path.read_bytes(), expected.get("params", {}) | HISTORY_ONLY)
+    assert failures == []
+    return list(zip(sessions, expected["sessions"], strict=True))
+
+
+@each_fixture
+def test_a_recorded_run_imports_as_it_really_went(path):
+    for session, expected in import_as_recorded(path):
+        costs = [node.cost for node in session.nodes if node.cost is not None]
+        tools = [node.tool_name for node in session.nodes if node.tool_name and not node.tool_name.startswith("agent-")]
+        assert session.status == expected["status"]
+        assert [total(session, counter) for counter in COUNTERS] == [expected[counter] for counter in COUNTERS]
+        assert (sum(costs) if costs else None) == (expected["cost"] and Decimal(expected["cost"]))
+        assert tools == expected["tools"] + expected.get("client_tools", [])
+        assert session.metadata["mastra"]["replay"]["eligible"] == expected["replayable"]
+        assert "FAKE-SECRET" not in session.model_dump_json()
+
+
+@each_fixture
+def test_a_store_that_leaves_out_the_outcome_changes_no_result(path):
+    def results(payload):
+        sessions = dumps(session for session, _ in import_as_recorded(path, payload))
+        return [(each["status"], [(node["tokens"], node["cost"]) for node in each["nodes"]]) for each in sessions]
+
+    traces = recorded(path)
+    bare = [each | {"spans": [span | {"outcome": None} for span in each["spans"]]} for each in traces]
+    assert results(bare) == results(traces)
+
+
+@pytest.mark.parametrize("version", ["1.51.0", "1.85.0"])
+def test_the_envelope_holds_the_prompt_that_the_model_received(version):
+    turns = import_as_recorded(DEMO.parents[1] / version / DEMO.name)
+    for session, expected in turns:
+        assert session.inputs["mastra_conversation_context"]["messages"] == expected["prompts"][0]
+    assert [message["role"] for message in turns[1][1]["prompts"][0]] == ["system", "user", "assistant", "user"]
+
+
+def test_a_tool_node_keeps_the_arguments_that_the_model_sent():
+    session, expected = import_as_recorded(DEMO)[1]
+    assert [node.inputs for node in session.nodes if node.node_type == "tool_call"] == [{"value": "3"}]
+    assert expected["tool_arguments"] == [{"value": 3, "label": "defaulted"}]

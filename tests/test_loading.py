@@ -1,0 +1,125 @@
+import json
+
+import pytest
+
+from builders import DEMO, dumps, ids, recorded, run_import, span, trace
+from importer import InvalidImport
+
+FIRST, SECOND = recorded(DEMO)
+A, B, C = (json.dumps(trace(name)) for name in "abc")
+BOTH = json.dumps([FIRST, SECOND], indent=2)
+
+
+def joined(joint, wrap=lambda each: each, **layout):
+    return joint.join(json.dumps(wrap(each), **layout) for each in (SECOND, FIRST))
+
+
+SAVED_FORMS = {
+    **{encoding: BOTH.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+    "crlf": BOTH.replace("\n", "\r\n"),
+    "no indent": json.dumps([FIRST, SECOND], indent=0),
+    "sorted keys": json.dumps([FIRST, SECOND], sort_keys=True),
+    "json lines": joined("\r\n\r\n") + "\r\n",
+    "cat": joined(""),
+    "cat of indented files with boms": "\ufeff" + joined("\n\ufeff", indent=2),
+    "cat of arrays": joined("\n[]\n", lambda each: [each]),
+    "cli wrapper": joined("\n", lambda each: {"data": each}),
+    "trace wrapper": joined("\n", lambda each: {"trace": each}),
+    "extra keys": joined("\n", lambda each: {"saved": "today"} | each),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_a_file_as_people_save_it_gives_the_clean_result(form):
+    sessions, failures = run_import(SAVED_FORMS[form])
+    assert failures == []
+    assert dumps(sessions) == dumps(run_import(DEMO.read_bytes())[0])
+
+
+LIGHT = {"traceId": "t", "spans": [{"spanId": "s", "spanType": "agent_run", "threadId": "x"}]}
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (LIGHT, "a light trace"),
+        ({"data": LIGHT}, "a light trace"),
+        ({"spans": FIRST["spans"][:1], "pagination": {}}, "a trace list"),
+        ({"data": FIRST["spans"][:1], "page": {}}, "a trace list"),
+        ({"pagination": {}, "logs": []}, "a list of logs"),
+        ({"resourceSpans": []}, "OpenTelemetry"),
+        ([{"type": "span_ended", "exportedSpan": {}}], "exporter event"),
+        ({"spans": [{"id": "s"}], "events": []}, "TestExporter"),
+        (FIRST["spans"], "a single span"),
+        ({"error": "Invalid token"}, "an error from Mastra's API or CLI .'Invalid token'"),
+        ({"error": {"code": "HTTP_ERROR", "message": "404"}}, "an error from"),
+        ({"name": "app"}, "not a trace but an object with the keys"),
+        ("\n <!doctype html>\n<p>", "an HTML page"),
+        (b"\x1f\x8b\x08\x00", "a gzip archive"),
+        ("", "holds no trace"),
+        ("[]", "holds no trace"),
+    ],
+)
+def test_a_wrong_file_is_named_with_how_to_get_the_right_one(content, named):
+    with pytest.raises(InvalidImport, match=named) as refusal:
+        run_import(content)
+    assert "mastra api trace get ID --verbose" in str(refusal.value)
+
+
+def test_a_trace_with_hidden_inputs_is_not_taken_for_a_light_one():
+    assert ids(run_import(trace("t", span("root")))[0]) == ["t"]
+
+
+@pytest.mark.parametrize("item", ["null", "7", '"text"', "[[1, 2]]", '{"error": "gone"}', json.dumps(LIGHT)])
+@pytest.mark.parametrize("layout", ["[{},{},{}]", "{}\n{}\n{}\n"])
+def test_an_item_that_is_no_trace_fails_alone(item, layout):
+    sessions, (failure,) = run_import(layout.format(A, item, C))
+    assert (ids(sessions), failure.line) == (["a", "c"], 2)
+
+
+def test_an_array_cut_anywhere_keeps_the_traces_before_the_cut_and_says_where():
+    whole = f"[\n{A},\n{B}]"
+    for length in range(len(A) + 2, len(whole)):
+        sessions, (failure,) = run_import(whole[:length])
+        assert ids(sessions) == (["a", "b"] if length == len(whole) - 1 else ["a"])
+        assert "the JSON breaks off at line" in failure.error
+    assert "line 3, column 51" in run_import(f"[\n{A},\n{B[:50]}")[1][0].error
+
+
+def test_a_line_cut_anywhere_fails_alone():
+    for length in range(1, len(B)):
+        sessions, (failure,) = run_import(f"{A}\n{B[:length]}\n{C}\n")
+        assert (ids(sessions), failure.line) == (["a", "c"], 2)
+        assert f"line 2, column {length + 1}" in failure.error
+
+
+def test_a_utf_16_file_cut_inside_a_character_keeps_its_whole_traces():
+    sessions, failures = run_import(f"{A}\n{B}".encode("utf-16")[:-11])
+    assert (ids(sessions), ids(failures)) == (["a"], ["b"])
+
+
+def test_a_cut_trace_does_not_spoil_a_whole_copy_of_it():
+    sessions, failures = run_import(f"{A[:-9]}\n{A}")
+    assert (ids(sessions), ids(failures)) == (["a"], ["a"])
+
+
+def test_a_lone_broken_trace_is_a_failure_and_does_not_raise():
+    sessions, failures = run_import(A[:-9])
+    assert (sessions, ids(failures)) == ([], ["a"])
+
+
+@pytest.mark.parametrize(("damage", "named"), [(b"nul", "is not valid"), (b'"caf\xe9"', "save it as UTF-8")])
+def test_damage_inside_one_trace_of_an_array_costs_that_trace_alone(damage, named):
+    sessions, (failure,) = run_import(b"[%s,\n%s,%s]" % (A.encode(), B.encode().replace(b"null", damage), C.encode()))
+    assert (ids(sessions), failure.external_id) == (["a", "c"], "b")
+    assert named in failure.error
+    assert "line 2, column" in failure.error
+
+
+@pytest.mark.parametrize("decoy", ["}", "}}", "}}}", '"}}', '\\"}}\\', "{{"])
+def test_a_trace_inside_a_tool_result_is_data_and_never_a_session(decoy):
+    output = [{"note": decoy}, trace("inner", span("root", start=-5)), {"note": "{{"}]
+    outer = trace("outer", span("root", output=output))
+    sessions, failures = run_import([outer, trace("z")])
+    assert (ids(sessions), failures) == (["outer", "z"], [])
+    assert sessions[0].outputs == output

@@ -1,0 +1,112 @@
+import pytest
+
+from builders import error_of, model, nodes_of, session_of, span
+
+
+def node_of(kind, **fields):
+    return nodes_of(span("root"), span("it", "root", kind, **fields))["it"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("model_inference", ("llm_call", None, None)),
+        *((f"{prefix}tool_call", ("tool_call", "id", None)) for prefix in ("", "mcp_", "client_", "provider_")),
+        ("agent_run", ("subagent_call", None, "id")),
+        *((kind, ("span", None, None)) for kind in ("model_generation", "model_step", "workflow_run")),
+    ],
+)
+def test_the_span_type_decides_the_node_type(kind, expected):
+    node = node_of(kind, entityId="id")
+    assert (node.node_type, node.tool_name, node.subagent_id) == expected
+
+
+@pytest.mark.parametrize("output", [0, False, None, "", [3, 1, 2]])
+def test_values_stay_as_exported(output):
+    node = node_of("tool_call", input={"value": "3"}, output=output, attributes={"success": True})
+    assert (node.inputs, repr(node.outputs), node.attributes) == ({"value": "3"}, repr(output), {"success": True})
+
+
+def test_a_long_sub_agent_id_is_cut_with_a_warning():
+    session = session_of(span("root"), span("sub", "root", entityId="x" * 256))
+    assert session.nodes[1].subagent_id == "x" * 255
+    assert "subagent_id" in session.metadata["mastra"]["warnings"][0]
+
+
+@pytest.mark.parametrize(("response", "expected"), [("gpt-2026", "gpt-2026"), ("", "gpt"), (None, "gpt")])
+def test_the_model_is_the_one_that_responded_or_else_the_one_requested(response, expected):
+    attributes = {"model": "gpt", "responseModel": response, "provider": "openai.chat", "parameters": {"topP": 1}}
+    node = node_of("model_inference", attributes=attributes)
+    assert (node.requested_model, node.model, node.model_provider) == ("gpt", expected, "openai")
+    assert node.model_params == {"topP": 1}
+
+
+def test_after_a_fallback_the_model_is_the_one_that_answered():
+    step = span("step", "root", "model_step", metadata={"modelMetadata": {"modelId": "spare", "modelProvider": "b"}})
+    node = nodes_of(span("root"), step, model("call", "step", "inference", model="main", provider="a"))["call"]
+    assert (node.requested_model, node.model, node.model_provider) == ("main", "spare", "b")
+
+
+def test_a_model_name_that_is_no_text_fails():
+    assert "span 'g', model: 7 is not text" in error_of(span("root"), model("g", "root", "generation", model=7))
+
+
+PARTS = [{"type": "file"}, {"type": "text", "text": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "selector"),
+    [
+        ("Hi", ""),
+        (["Hello", "Hi"], "/1"),
+        ({"role": "user", "content": "Hi"}, "/content"),
+        (
+            [{"role": "user", "content": "Old"}, {"role": "user", "content": PARTS}, {"role": "tool"}],
+            "/1/content/1/text",
+        ),
+        ([{"role": "user", "parts": PARTS}], "/0/parts/1/text"),
+        ([{"role": "user", "content": {"format": 2, "parts": PARTS}}], "/0/content/parts/1/text"),
+        ([{"role": "user", "content": PARTS[:1]}], None),
+        ({"approved": True}, None),
+    ],
+)
+def test_the_input_selector_points_at_the_newest_user_text(given, selector):
+    assert session_of(span("root", input=given)).input_text_selector == selector
+
+
+def test_a_generation_shows_its_prompt_answer_and_reasoning():
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    output = {"text": "Hello", "reasoning": [{"payload": {"text": "Hm"}}, {"payload": {}}, {"text": "Ah"}]}
+    node = node_of("model_generation", input={"messages": messages}, output=output)
+    assert (node.system_prompt_selector, node.input_text_selector) == ("/messages/0/content", "/messages/1/content")
+    assert node.output_text_selector == "/text"
+    assert node.reasoning_selectors == ["/reasoning/0/payload/text", "/reasoning/2/text"]
+
+
+LOSSES = [
+    "long…[truncated]",
+    [1, "[…12 more items]"],
+    {"__truncated": "10 more keys omitted"},
+    {"a": "[MaxDepth]"},
+    {"a": "[Circular]"},
+    {"a": "[Uint8Array byteLength=13]"},
+    {"a": "[REDACTED]"},
+    {"pin": "fak…ord"},
+    {"a": "[PASSWORD_1]"},
+    {"api_key": "***"},
+    {"text": '{"token":"[REDACTED]"}'},
+    "repaired \0",
+]
+
+
+@pytest.mark.parametrize("value", LOSSES, ids=repr)
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_tool_value_that_lost_something_is_bounded(side, value):
+    assert node_of("tool_call", **{side: value}).attributes == {f"{side}s_bounded": True}
+
+
+@pytest.mark.parametrize(
+    "value", ["It says [REDACTED] here", "[1, 2]", "[link]", {"key": "theme"}, {"text": "Hmm…yes"}]
+)
+def test_a_value_that_only_resembles_a_marker_is_not(value):
+    assert node_of("tool_call", input=value, output=value).attributes == {}

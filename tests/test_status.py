@@ -1,0 +1,104 @@
+import pytest
+
+from builders import model, nodes_of, resumption, session_of, span
+
+TRIPPED = "A tripwire stopped the run: rude"
+OPEN = span("root", end=None)
+
+
+def processor(parent, **fields):
+    return span("guard", parent, "processor_run", entityId="guard", **fields)
+
+
+def workflow(status, **fields):
+    return span("root", kind="workflow_run", attributes={"status": status}, **fields)
+
+
+FAILURES = {
+    "error": ([span("root", error={"message": "boom", "stack": "Error\n at f"})], "boom\nError\n at f"),
+    "error without a message": ([span("root", error={})], "Mastra recorded an error without a message"),
+    "abort": ([span("root", output={"status": "aborted"})], "The run was aborted"),
+    "outcome alone": ([span("root", outcome="abort")], "The run was aborted"),
+    "model error in an open run": (
+        [OPEN, model("g", "root", "generation", finishReason="error")],
+        "The model call failed",
+    ),
+    "input tripwire": ([span("root", attributes={"tripwireAbort": {"reason": "rude"}})], TRIPPED),
+    "output tripwire": ([span("root", output={"text": "Hi"}), processor("root", output={"tripwire": "rude"})], TRIPPED),
+    "stream tripwire before a stray step": (
+        [
+            span("root"),
+            model("g", "root", "generation"),
+            model("step", "g", "step"),
+            processor("step", attributes={"tripwireAbort": {"reason": "rude"}}),
+            model("stray", "g", "step", start=1, end=None),
+        ],
+        TRIPPED,
+    ),
+    "throwing processor": ([OPEN, processor("root", error={"message": "bug"})], "The processor 'guard' failed: bug"),
+    "canceled workflow": ([workflow("canceled")], "The workflow was canceled"),
+    "workflow tripwire": ([workflow("tripwire"), span("s", "root", "workflow_step", error="rude")], TRIPPED),
+    "failed resumption": ([span("root"), resumption("again", "root", error={"message": "boom"})], "boom"),
+}
+SUCCESSES = {
+    "words": [span("root", output={"text": "Error: aborted by a tripwire"})],
+    "a workflow's own data": [workflow("success", output={"status": "aborted", "tripwire": "x"})],
+    "a tool's own data": [span("root"), span("tool", "root", "tool_call", output={"tripwire": "x"})],
+    "a failed tool": [span("root"), span("tool", "root", "tool_call", error={"message": "boom"})],
+    "a sub-agent's tripwire": [span("root"), span("sub", "root"), processor("sub", output={"tripwire": "rude"})],
+    "a processor error that the run outlived": [span("root"), processor("root", error={"message": "bug"})],
+    "a failed title": [
+        span("root"),
+        model("g", "root", "generation", finishReason="stop"),
+        model("title", "root", "generation", start=50, finishReason="error"),
+    ],
+    "a retried tripwire": [
+        span("root"),
+        model("g", "root", "generation", finishReason="stop"),
+        model("step", "g", "step", finishReason="retry"),
+        processor("step", output={"tripwire": "vague"}),
+    ],
+}
+UNFINISHED = {
+    "open": [OPEN],
+    "awaiting approval": [span("root", output={"status": "suspended"})],
+    "awaiting approval with hidden output": [span("root"), model("g", "root", "generation", finishReason="suspended")],
+    "suspended workflow": [workflow("suspended")],
+    "suspended again": [span("root"), resumption("again", "root", output={"status": "suspended"})],
+}
+
+
+@pytest.mark.parametrize("case", FAILURES)
+def test_a_run_that_ended_badly_is_failed_with_its_reason(case):
+    spans, reason = FAILURES[case]
+    session = session_of(*spans)
+    assert (session.status, session.error) == ("failed", reason)
+
+
+@pytest.mark.parametrize("case", SUCCESSES)
+def test_what_only_looks_like_a_bad_ending_is_completed(case):
+    session = session_of(*SUCCESSES[case])
+    assert (session.status, session.error) == ("completed", None)
+
+
+@pytest.mark.parametrize("case", UNFINISHED)
+def test_an_unfinished_run_is_in_progress(case):
+    assert session_of(*UNFINISHED[case]).status == "in_progress"
+
+
+def test_a_node_has_the_status_of_its_own_span():
+    nodes = nodes_of(
+        span("root", output={"status": "suspended"}),
+        resumption("again", "root"),
+        span("open", "root", "tool_call", end=None),
+        span("rejected", "root", "tool_call", attributes={"success": False}),
+        span("threw", "root", "tool_call", error={"message": "boom", "stack": "at f"}),
+    )
+    assert {name: (node.status, node.error) for name, node in nodes.items()} == {
+        "root": ("completed", None),
+        "again": ("completed", None),
+        "open": ("in_progress", None),
+        "rejected": ("completed", None),
+        "threw": ("failed", "boom"),
+    }
+    assert nodes["threw"].metadata["mastra"]["error"] == {"message": "boom", "stack": "at f"}

@@ -1,0 +1,126 @@
+import pytest
+
+from builders import REATTACH, error_of, ids, model, nodes_of, resumption, run_import, session_of, span, trace
+
+
+def parents(*spans, params=None):
+    return {name: node.parent_external_id for name, node in nodes_of(*spans, params=params).items()}
+
+
+def test_nodes_are_depth_first_by_start_then_number_then_id():
+    session = session_of(
+        span("late", "root", start=2),
+        model("ten", "root", "step", start=1, stepIndex=10),
+        model("two", "root", "step", start=1, stepIndex=2),
+        model("x", "two", "chunk", start=5, sequenceNumber=1),
+        model("y", "two", "chunk", start=5, sequenceNumber=0),
+        span("b", "ten", start=3),
+        span("a", "ten", start=3),
+        span("root"),
+    )
+    assert ids(session.nodes) == ["root", "two", "y", "x", "ten", "a", "b", "late"]
+
+
+def test_a_run_under_an_outside_parent_is_the_root():
+    (node,) = session_of(span("root", "outside")).nodes
+    assert (node.parent_external_id, node.node_type) == (None, "span")
+    assert node.metadata["mastra"]["parentSpanId"] == "outside"
+
+
+def test_several_root_runs_are_one_session_each_and_the_earliest_keeps_the_trace_id():
+    sessions, _ = run_import(trace("t", span("a", start=2), span("b", start=1), span("child", "a", start=3)))
+    assert [(each.external_id, ids(each.nodes)) for each in sessions] == [("t", ["b"]), ("t:a", ["a", "child"])]
+
+
+def test_a_parentless_span_that_is_no_run_is_the_root_alone_and_a_child_beside_a_run():
+    assert parents(span("scorer", kind="scorer_run")) == {"scorer": None}
+    assert parents(span("note", kind="generic", start=-1), span("root")) == {"root": None, "note": "root"}
+
+
+def test_a_parentless_span_beside_two_roots_joins_its_own_run():
+    spans = span("a", runId="1"), span("b", start=1, runId="2"), span("note", kind="generic", start=2, runId="1")
+    sessions, _ = run_import(trace("t", *spans))
+    assert [ids(session.nodes) for session in sessions] == [["a", "note"], ["b"]]
+
+
+@pytest.mark.parametrize("params", [{}, REATTACH])
+@pytest.mark.parametrize(
+    ("spans", "named"),
+    [
+        ([model("g", "gone", "generation")], "no root"),
+        ([span("a", kind="generic"), span("b", kind="generic")], "no root"),
+        ([span("a", "a")], "cycle"),
+        ([span("root"), span("a", "b"), span("b", "a")], "cycle"),
+    ],
+)
+def test_a_trace_without_a_sound_tree_fails(spans, named, params):
+    assert named in error_of(*spans, params=params)
+
+
+@pytest.mark.parametrize("kind", ["tool_call", "agent_run"])
+def test_a_missing_parent_fails_and_names_the_parameter(kind):
+    error = error_of(span("root"), span("child", "gone", kind))
+    assert "span 'child', parentSpanId: 'gone' is absent" in error
+    assert "missing_parents" in error
+
+
+def test_an_orphan_goes_under_the_open_generation_of_its_own_run():
+    spans = [
+        span("root", runId="1"),
+        model("outer", "root", "generation", start=1, end=50) | {"runId": "1"},
+        span("sub", "gone", start=2, end=40, runId="2"),
+        model("inner", "gone", "generation", start=2, end=40) | {"runId": "2"},
+        model("outer call", "gone", "inference", start=2) | {"runId": "1"},
+        model("inner call", "gone", "inference", start=2) | {"runId": "2"},
+        span("save", "gone", "memory_operation", start=60, runId="1"),
+    ]
+    assert parents(*spans, params=REATTACH) == {
+        "root": None,
+        "outer": "root",
+        "sub": "outer",
+        "inner": "sub",
+        "outer call": "outer",
+        "inner call": "inner",
+        "save": "root",
+    }
+    assert len(session_of(*spans, params=REATTACH).metadata["mastra"]["warnings"]) == 5
+
+
+def test_an_orphan_never_goes_under_its_own_child():
+    spans = (
+        span("root"),
+        span("step", "gone", "workflow_step", start=5),
+        span("nested", "step", "workflow_run", start=4),
+    )
+    assert parents(*spans, params=REATTACH) == {"root": None, "step": "root", "nested": "step"}
+
+
+@pytest.mark.parametrize("parent", ["gone", None, "first"])
+def test_a_resumption_joins_its_run_and_gives_the_ending(parent):
+    first = span("first", input="Ask", output={"status": "suspended"})
+    session = session_of(first, resumption("second", parent, input={"approved": True}, output={"text": "Done"}))
+    assert (session.status, session.inputs, session.outputs) == ("completed", "Ask", {"text": "Done"})
+    assert session.ended_at == session.nodes[1].ended_at
+    assert [(node.parent_external_id, node.node_type) for node in session.nodes] == [(None, "span"), ("first", "span")]
+
+
+def test_old_versions_mark_a_resumed_agent_only_by_an_empty_input():
+    session = session_of(span("first", end=None, runId="1", input="Ask"), span("second", start=9, runId="1", input=[]))
+    assert (session.status, ids(session.nodes)) == ("completed", ["first", "second"])
+
+
+@pytest.mark.parametrize("difference", [{"runId": "other"}, {"entityId": "other"}])
+def test_a_resumption_of_some_other_run_is_its_own_session(difference):
+    sessions, _ = run_import(trace("t", span("first"), resumption("second", None, **difference)))
+    assert ids(sessions) == ["t", "t:second"]
+
+
+def test_a_run_that_only_inherits_the_resumed_mark_is_a_new_sub_agent_call():
+    nodes = nodes_of(
+        span("flow", kind="workflow_run"),
+        span("before", "flow"),
+        resumption("resumed flow", "flow", "workflow_run"),
+        resumption("step", "resumed flow", "workflow_step"),
+        resumption("after", "step"),
+    )
+    assert nodes["before"].node_type == nodes["after"].node_type == "subagent_call"
