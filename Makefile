@@ -23,10 +23,10 @@ fixtures: $(MASTRA_VERSIONS:%=fixtures/recorder/%/node_modules/installed)
 	for version in $(MASTRA_VERSIONS); do node fixtures/recorder/record.mjs $$version || exit; done
 
 bench: $(VENVS)/bench/installed
-	$(VENVS)/bench/bin/python tests/bench/run.py
+	PYTHONPATH=.:tests $(VENVS)/bench/bin/python tests/bench/run.py
 
 bench-import: $(VENVS)/bench/installed
-	$(VENVS)/bench/bin/python tests/bench/import_time.py
+	PYTHONPATH=tests/e2e $(VENVS)/bench/bin/python tests/bench/import_time.py
 
 $(VENVS)/%/installed: .ci/requirements/%.txt
 	$(PYTHON) -m venv --clear $(@D)
