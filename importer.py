@@ -26,10 +26,12 @@ import operator
 import os
 import re
 import reprlib
+import signal
 import sys
 import time
 import unicodedata
 from argparse import ArgumentParser, Namespace
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -160,10 +162,13 @@ def _node_record(node: _Json) -> _Record:
 
 _NEXT_IN_ARRAY = re.compile(rb"[ \t\r\n,]*+(.)")
 _NEXT_AT_TOP = re.compile(rb"(?:[ \t\r\n,\]]++|\[\s*\]|\xef\xbb\xbf)*+(.)")  # Joined files bring their BOMs along.
-_TRACE_HEAD = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w-]{1,200})"\s*,\s*)?"spans"')
+_TRACE_HEAD = re.compile(
+    rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w.:/-]{1,200})"\s*,\s*)?"spans"'
+)
 _SPANS_KEY = re.compile(rb'"spans"')
 _START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
-_UNINDENTED_LINE = re.compile(rb"\r?\n(?=[^\s,\]}]|\Z)")
+_NEXT_BRACKETS = re.compile(rb'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[{]+)|[\]}])')
+_LINE_OF_NEW_ITEM = re.compile(rb'\n(?=[^\s,\]}]|[ \t]+\{"(?:traceId|data|trace)"|\Z)')
 _ESCAPES = re.compile(rb'\\(?:\\|"(?:[^"]*+(?<=[^\\]\\)")*+)')  # A backslash, or a stretch between escaped quotes.
 _BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
 _ALL_BUT_BRACES_AND_QUOTES = bytes(set(range(256)) - set(b'{}"'))
@@ -171,6 +176,7 @@ _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false al
     rb"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
 )
 _LINE_COUNT_BLOCK = 2**16
+_BRACKET_FLOOD = 10**6
 
 _WRONG_FILE_STARTS = {b"<": "an HTML page", b"\x1f\x8b": "a gzip archive", b"PK\x03\x04": "a zip archive"}
 _WRONG_FILE_KEYS = {  # A key that gives away an object which is not a trace. The first match wins.
@@ -192,7 +198,7 @@ class _Item(NamedTuple):
     position: int  # From 1.
     start: int
     end: int
-    whole: bool  # False if its end could not be found, so that it runs to the next unindented line.
+    whole: bool  # False if its end could not be found, so that it runs up to the next line that starts an item.
     decoded: tuple[Any, bool] | None = None  # Only for an item that is the whole payload.
 
 
@@ -218,7 +224,8 @@ class _Payload:
         """Name a place by its line and byte column, without counting from the top for every fault."""
         block, within = divmod(offset, _LINE_COUNT_BLOCK)
         line = self._lines_before_block[block] + self.data.count(b"\n", offset - within, offset) + 1
-        column = offset - self.data.rfind(b"\n", 0, offset)
+        last_break_before = min(offset, bisect_left(self._lines_before_block, line - 1) * _LINE_COUNT_BLOCK)
+        column = offset - self.data.rfind(b"\n", 0, last_break_before)
         return f"line {line}, column {column}"
 
 
@@ -260,20 +267,28 @@ def _sole_trace(payload: _Payload) -> list[_Item]:
 def _find_items(data: bytes) -> Iterator[_Item]:
     """Find the members of an array, values in a row, or any mix of the two."""
     offset, position, in_array = 0, 0, False
+    stop = len(data)  # Once an item is broken, no later one is sought past its own lines.
     while token := (_NEXT_IN_ARRAY if in_array else _NEXT_AT_TOP).match(data, offset):
         start = token.start(1)
         if token[1] == (b"]" if in_array else b"["):
             offset, in_array = token.end(), not in_array
             continue
-        position += 1
-        if end := _end_of_plain_trace(data, start) or _end_of_value(data, start):
-            offset = end
-        else:
-            next_line = _UNINDENTED_LINE.search(data, start)
-            offset, in_array = next_line.start() if next_line else len(data), False
+        position, end = position + 1, None
+        if start >= stop:
+            stop = _end_of_lines(data, start)
+        if in_array or token[1] == b"{":
+            end = _end_of_plain_trace(data, start) or _end_of_value(data, start, stop)
+        if not end:
+            stop, in_array = _end_of_lines(data, start), False
+        offset = end or stop
         yield _Item(position, start, offset, whole=bool(end))
     if in_array:
         yield _Item(position + 1, len(data), len(data), whole=False)
+
+
+def _end_of_lines(data: bytes, start: int) -> int:
+    line = _LINE_OF_NEW_ITEM.search(data, start)
+    return line.start() - data.endswith(b"\r", start, line.start()) if line else len(data)
 
 
 def _end_of_plain_trace(data: bytes, start: int) -> int | None:
@@ -290,24 +305,34 @@ def _end_of_plain_trace(data: bytes, start: int) -> int | None:
     return end if closes and all(accumulate(steps[:-1])) else None
 
 
-def _end_of_value(data: bytes, start: int) -> int | None:
+def _end_of_value(data: bytes, start: int, stop: int) -> int | None:
     """Decode ever larger windows until one holds the value. Latin-1 keeps offsets in bytes."""
     size = 2**12
     while True:
-        window = data[start : start + size].decode("latin-1")
+        window = data[start : min(start + size, stop)].decode("latin-1")
         try:
             return start + _SKIPPING_DECODER.raw_decode(window)[1]
         except RecursionError:
-            return None
+            return _end_of_deep_value(data, start, stop)
         except json.JSONDecodeError as error:
             if len(window) < size or not _breaks_off(error):
                 return None
         size *= 4
 
 
+def _end_of_deep_value(data: bytes, offset: int, stop: int) -> int | None:
+    depth = 0
+    while depth < _BRACKET_FLOOD and (brackets := _NEXT_BRACKETS.match(data, offset, stop)):
+        depth, offset = depth + (len(brackets[1]) if brackets[1] else -1), brackets.end()
+        if not depth:
+            return offset
+    return None
+
+
 def _breaks_off(error: json.JSONDecodeError) -> bool:
     longest_cut_token = len(r"\ud83d\ude00")
-    return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - longest_cut_token
+    is_near_end = error.pos >= len(error.doc) - longest_cut_token and (error.pos > 0 or not error.doc)
+    return is_near_end or error.msg.startswith("Unterminated string")
 
 
 def _decode(payload: _Payload, item: _Item) -> tuple[Any, bool]:
@@ -341,9 +366,9 @@ def _decoding_fault(payload: _Payload, item: _Item, error: ValueError | Recursio
     else:
         problem = "a number has more than 4300 digits in the item"
     place = payload.locate(item.start + offset)
-    if not item.whole and item.start + offset < item.end - 1:
-        place += f", and nothing more could be read up to {payload.locate(item.end)}"
-    fault = _Fault if _TRACE_HEAD.match(payload.data, item.start) else _NoTrace
+    if not item.whole and payload.data.count(b'"spans"', item.start, item.end) > 1:
+        place += f", and the traces after it, up to {payload.locate(item.end)}, cannot be read"
+    fault = _Fault if payload.data.find(b'"traceId"', item.start, item.end) >= 0 else _NoTrace
     return fault(f"{problem} at {place}; {remedy}")
 
 
@@ -410,12 +435,19 @@ _PROCESSOR_ENTITIES = ("input_processor", "input_step_processor", "output_proces
 
 _MASK = "[REDACTED]"
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
-_CREDENTIAL_NAME = (  # Sought in a key's words, in lower case, with and without spaces between them.
-    r"token(?!i[sz]|s? ?(count|limit|usage|budget|type|detail))|secret(?!ar)|pass ?(word|wd|phrase|code)|cookie"
-    r"|credential|authori[sz]ation|bearer|jwt|connection ?string|(database|db) ?ur[il]|(api|access|private|auth) ?key"
-    r"|\b(o?auth|authentication|creds|pwd|pass|pat|dsn)\b"
-    r"|(?<!cache )(?<!idempotency )(?<!partition )(?<!sort )(?<!public )\bkeys?( \d+)?$"
+_CREDENTIAL_STEM = (  # Anywhere in a key, once its case and punctuation are gone.
+    r"token(?!i[sz])|secret(?!ar)|pass(word|wd|phrase|code)|pwd|cookie|credential|authori[sz]ation|bearer|jwt"
+    r"|conn(ection)?str|(api|access|private)key|(auth|dbpass)$"
 )
+_CREDENTIAL_WORDS = frozenset("auth oauth authentication creds pass pat dsn otp".split())
+_HARMLESS_LAST_WORDS = frozenset(  # As in tokenCount and authMethod.
+    "count limit usage budget cost rate type provider method mode consent scope name at ttl".split()
+)
+_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and monkey. A key of any other kind may be a vendor's.
+    "cache idempotency partition sort primary foreign public object routing tenant project issue translation feature "
+    "mon don tur hot hoc whis".split()
+)
+_CREDENTIAL_TEXT = re.compile(r"(?i)bearer \S+$|[a-z][\w+.-]*+://[^/@:\s]*+:[^/@\s]++@")  # Or a URL with a password.
 
 
 class _Span:
@@ -442,11 +474,11 @@ class _Span:
         self.error: str | None = None
         self.tokens: dict[str, int] | None = None
         self.cost: Decimal | None = None
-        self.warnings: tuple[str, ...] = ()
+        self.warnings: list[str] = []
 
     repaired: tuple[str, ...] = ()  # Names of fields.
     reattached = resumes = was_resumed = False
-    answered_by: _Json | None = None  # On an inference: the model that its step names.
+    answered_by: _Json | None = None  # A step's `modelMetadata`.
 
 
 def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT_AGAIN) -> _Fault:
@@ -454,7 +486,7 @@ def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT
 
 
 def _warn(span: _Span, text: str) -> None:
-    span.warnings += (f"span {_quote(span.id)}, {text}",)
+    span.warnings.append(f"span {_quote(span.id)}, {text}")
 
 
 def _at(value: Any, *path: str) -> Any:
@@ -477,9 +509,11 @@ def _id_problem(value: Any) -> str | None:
 
 
 def _check_trace_id(trace: _Json) -> str:
-    if problem := _id_problem(trace.get("traceId")):
+    trace_id = trace.get("traceId")
+    trace_id = _storable(trace_id) if type(trace_id) is str else trace_id
+    if problem := _id_problem(trace_id):
         raise _Fault(f"traceId: {problem}; {_EXPORT_AGAIN}")
-    return _UNSTORABLE.sub("\ufffd", trace["traceId"])
+    return str(trace_id)
 
 
 def _raw_spans(trace: _Json) -> list[_Json]:
@@ -611,21 +645,31 @@ def _storable(value: Any) -> Any:
 @lru_cache(maxsize=2**12)
 def _names_credential(key: str) -> bool:
     words = _WORD_BREAK.sub(" ", key).lower().split()
-    return any(re.search(_CREDENTIAL_NAME, joint.join(words)) for joint in (" ", ""))
+    if not words or words[-1] in _HARMLESS_LAST_WORDS:
+        return False
+    if re.search(_CREDENTIAL_STEM, "".join(words)) or _CREDENTIAL_WORDS.intersection(words):
+        return True
+    kinds_of_key = re.findall(r"\b([a-z\d]+?) ?keys?\b", " ".join(words))
+    return words in (["key"], ["keys"]) or not _HARMLESS_KINDS_OF_KEY.issuperset(kinds_of_key)
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    """Tell a flag or a count of tokens from a credential."""
+    if value is None or type(value) is bool:
+        return True
+    counts = value.values() if type(value) is dict else [value]
+    return bool(re.search("(?i)tokens|max.?token", key)) and all(re.fullmatch(r"-?[\d.]+", str(n)) for n in counts)
 
 
 def _mask_credentials(value: Any) -> Any:
-    if type(value) is list:
-        for member in value:
+    """Mask in place, and return the value."""
+    for key, member in value.items() if type(value) is dict else enumerate(value) if type(value) is list else ():
+        if type(key) is str and _names_credential(key) and not _is_harmless(key, member):
+            value[key] = _MASK
+        elif type(member) is not str:
             _mask_credentials(member)
-    elif type(value) is dict:
-        for key, member in value.items():
-            if _names_credential(key):
-                is_count = "tokens" in key.lower() and str(member).isdecimal()
-                if member is not None and type(member) is not bool and not is_count:
-                    value[key] = _MASK
-            elif type(member) is not str:
-                _mask_credentials(member)
+        elif _CREDENTIAL_TEXT.match(member):
+            value[key] = _MASK
     return value
 
 
@@ -690,7 +734,7 @@ def _cycle_fault(span: _Span) -> _Fault:
 def _refuse_orphans(strays: list[_Span]) -> None:
     for stray in strays:
         if stray.parent_id:
-            remedy = "export the whole trace or, if a span filter dropped the parent, set missing_parents to 'reattach'"
+            remedy = "if a span filter dropped it, set missing_parents to 'reattach' (--missing-parents reattach)"
             raise _span_fault(stray.id, "parentSpanId", f"{_quote(stray.parent_id)} is absent", remedy)
 
 
@@ -702,7 +746,7 @@ def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dic
     for span in sorted(ordered_runs, key=lambda span: (span.started, marked[span])):
         identity = (span.type, str(span.fields.get("entityId")), _run_id(span))
         segments = latest.get(identity)
-        if segments and marked[span]:
+        if segments and (marked[span] or _resumes_unmarked(span, segments[-1])):
             span.resumes = segments[-1].was_resumed = True
             segments.append(span)
             if span.parent_id not in spans:
@@ -713,13 +757,17 @@ def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dic
 
 
 def _marked_resumed(run: _Span, parent: _Span | None = None) -> bool:
-    # An empty message list is the only mark that old versions give a resumed agent.
-    if run.name.endswith(" (resumed)") or (run.type == _AGENT and run.input == []):
+    if run.name.endswith(" (resumed)"):
         return True
     # Metadata is inherited, so a new run inside a resumed step has the step's mark without resuming anything.
     mark = ("resumed", "resumedFromSpanId")
     inherited = parent and parent.type not in _RUNS and all(parent.metadata.get(k) == run.metadata.get(k) for k in mark)
     return run.metadata.get("resumed") is True and not inherited
+
+
+def _resumes_unmarked(run: _Span, previous: _Span) -> bool:
+    """Old versions leave a suspended agent open, and resume it under the same run id with no input."""
+    return run.type == _AGENT and not previous.ended and not run.input and bool(_run_id(run))
 
 
 def _choose_roots(tops: list[_Span], first: _Span) -> list[_Span]:
@@ -731,7 +779,7 @@ def _choose_roots(tops: list[_Span], first: _Span) -> list[_Span]:
         return [run for run in runs if not run.parent_id] or runs
     parentless = [span for span in tops if not span.parent_id]
     if len(parentless) != 1:
-        problem = f"the trace has no root, as the run that this {_quote(tops[0].type)} span belongs to is absent"
+        problem = f"the trace has no root, as no run stands above this {_quote(tops[0].type)} span"
         raise _span_fault(tops[0].id, "parentSpanId", problem, "export the whole trace, with its run spans")
     return parentless
 
@@ -740,10 +788,10 @@ class _Hosts:
     """Spans that may take in a stray. Offers and searches must come in order of time."""
 
     def __init__(self) -> None:
-        self._by_run: dict[str | None, list[_Span]] = {None: []}  # None holds those of all runs.
+        self._by_run: dict[str | None, list[_Span]] = {None: []}  # None holds those for a stray of any run.
 
-    def offer(self, span: _Span) -> None:
-        for run_id in {_run_id(span), None}:
+    def offer(self, span: _Span, to_other_runs: bool) -> None:
+        for run_id in {_run_id(span), None} if to_other_runs else {_run_id(span)}:
             self._by_run.setdefault(run_id, []).append(span)
 
     def find(self, stray: _Span) -> _Span | None:
@@ -758,20 +806,22 @@ def _adopt(roots: list[_Span], strays: list[_Span]) -> None:
     """Hang a parentless span under a root, an orphaned generation under a run, and any other under either."""
     # No span is offered before the top of its own subtree has been placed, so no cycle can form.
     tops = [*roots, *sorted(strays, key=lambda span: (span.type not in _RUNS, span.type != _GENERATION))]
-    sweep = [(max(top.started, span.started), span) for top in tops for span in _walk(top)]
+    sweep = [(max(top.started, span.started), span, top) for top in tops for span in _walk(top)]
     only_roots, only_runs, anywhere = _Hosts(), _Hosts(), _Hosts()
     is_root, is_stray, adoptive = set(roots), set(strays), set()
-    for _, span in sorted(sweep, key=operator.itemgetter(0)):
+    for _, span, top in sorted(sweep, key=operator.itemgetter(0)):
         if span in is_stray:
             hosts = only_roots if not span.parent_id else only_runs if span.type == _GENERATION else anywhere
             adoptive.add(host := hosts.find(span) or roots[0])
             _attach(span, host)
-        if span in is_root:
-            only_roots.offer(span)
-        if span.type in _RUNS:
-            only_runs.offer(span)
-        if span.type in (*_RUNS, _GENERATION):
-            anywhere.offer(span)
+        is_run = span.type in _RUNS
+        for hosts, fits in (
+            (only_roots, span in is_root),
+            (only_runs, is_run),
+            (anywhere, is_run or span.type == _GENERATION),
+        ):
+            if fits:  # Of two stranded sub-agents that overlap in time, neither called the other.
+                hosts.offer(span, to_other_runs=top in is_root)
     for host in adoptive:
         host.children.sort(key=_IN_ORDER)
 
@@ -883,7 +933,9 @@ _COUNTERS = (  # Kitaru's name, and the group and key under which Mastra keeps i
     ("reasoning_tokens", "outputDetails", "reasoning"),
 )
 _PART_ROLES = {_GENERATION: (_STEP, _INFERENCE), _STEP: (_INFERENCE,)}
-_REDACTION_LIKE = r"(?is)\[.*\]|<.*>|[\W_x]+|.{3}….{3}|.*(redacted|hidden|masked|removed|filtered).*"
+_STAND_IN = (  # What people choose as the redaction filter's text, or its partial and indexed styles.
+    r"(?s)\[.*\]|<.*>|[\W_xX]{3,}|[A-Z_ ]{5,}|.{3}….{3}|(?i:[\W_]*+(redacted|hidden|masked|removed|filtered)[\W_]*)"
+)
 _EXACT = Context(prec=MAX_PREC)
 
 _Parts = dict[_Span, list[_Span]]  # For each model span, the spans whose usage it includes.
@@ -894,7 +946,7 @@ def _count_usage(trees: list[_Tree]) -> None:
     parts = {span: _read_usage(span) for tree in trees for span in tree.spans if span.role in _MODEL_SPANS}
     for tree in trees:
         for segments in tree.runs:
-            if len(segments) > 1:
+            if len(segments) > 1 and segments[0].type == _AGENT:
                 _link_segments(segments, parts)
     included = {part for own in parts.values() for part in own}
     for tree in trees:
@@ -933,8 +985,8 @@ def _counts(span: _Span, field: str) -> dict[str, int]:
     for name, group, key in _COUNTERS:
         holder = usage.get(group) if group else usage
         count = holder.get(key) if type(holder) is dict else None
-        if count is None or (type(count) is str and not re.fullmatch(r"[-+.\d]*", count)):
-            continue  # Words in place of a count are the work of the redaction filter, whose text is configurable.
+        if count is None or (type(count) is str and (count.isalpha() or re.fullmatch(_STAND_IN, count))):
+            continue
         if type(count) not in (int, float) or count < 0 or count % 1:
             path = ".".join(filter(None, ("attributes", field, group, key)))
             raise _span_fault(span.id, path, f"{_quote(count)} is not a whole number of tokens", "correct or remove it")
@@ -945,7 +997,7 @@ def _counts(span: _Span, field: str) -> dict[str, int]:
 def _cost(span: _Span) -> Decimal | None:
     context = span.attributes["costContext"]
     amount = _at(context, "estimatedCost")
-    if amount is None or (type(amount) is str and re.fullmatch(_REDACTION_LIKE, amount)):
+    if amount is None or (type(amount) is str and re.fullmatch(_STAND_IN, amount)):
         return None
     try:
         cost = Decimal(str(amount))
@@ -1065,6 +1117,7 @@ _LOSS_MARKER = (  # What Mastra leaves in place of a whole value.
     r"\[(?:REDACTED|MaxDepth|Circular(?: Reference)?|Function|Symbol(?:\(.*\))?|…\d+ more items|[A-Z][A-Z\d_]*_\d+"
     r"|Buffer length=\d+|(?:\w*Array|ArrayBuffer|DataView) byteLength=\d+)\]"
 )
+_REDACTED_DATA = r"(?is)\*{3,}|.{3}….{3}|[\[<](redacted|hidden|masked|removed|filtered)[\]>]"  # Prose may look so.
 _FILTERED_KEYS = frozenset(  # Mastra's default filter replaces their values, with a text of the user's choice.
     "password token secret key apikey auth authorization bearer bearertoken jwt credential clientsecret privatekey "
     "refresh ssn".split()
@@ -1076,7 +1129,7 @@ def _shows_loss(value: Any) -> bool:
     pending: list[tuple[str, Any]] = [("", value)]
     for key, member in pending:
         if type(member) is str:
-            if ("…" in member or member[:1] == "[" or _is_filtered_key(key)) and _is_marker(key, member):
+            if ("…" in member or member[:1] in "[<*" or _is_filtered_key(key)) and _is_marker(key, member):
                 return True
             if member[:1] in ("{", "["):  # The filter also redacts inside JSON text.
                 pending.append((key, _json_or_none(member)))
@@ -1090,10 +1143,11 @@ def _shows_loss(value: Any) -> bool:
 
 
 def _is_marker(key: str, text: str) -> bool:
-    partly_redacted = len(text) == len("abc…xyz") and text[3] == "…" and key not in ("text", "content")
-    if partly_redacted or text.endswith(_CUT_STRING_END) or re.fullmatch(_LOSS_MARKER, text):
+    if text.endswith(_CUT_STRING_END) or re.fullmatch(_LOSS_MARKER, text):
         return True
-    return _is_filtered_key(key) and bool(re.fullmatch(_REDACTION_LIKE, text))
+    return key not in ("text", "content") and bool(
+        re.fullmatch(_STAND_IN if _is_filtered_key(key) else _REDACTED_DATA, text)
+    )
 
 
 @lru_cache(maxsize=2**12)
@@ -1106,6 +1160,18 @@ def _json_or_none(text: str | bytes) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None
+
+
+def _find_answering_models(spans: list[_Span]) -> None:
+    """After a fallback, older versions name the model that failed everywhere but in the step's metadata."""
+    for span in reversed(spans):  # Steps before their generation.
+        if span.type == _STEP and type(model := span.metadata.get("modelMetadata")) is dict:
+            span.answered_by = model
+            for call in _members(span, _INFERENCE)[-1:]:
+                call.answered_by = None if call.error else model
+        elif span.type == _GENERATION:
+            for step in _members(span, _STEP):
+                span.answered_by = step.answered_by or span.answered_by
 
 
 def _node(span: _Span, trace_id: str) -> _Json:
@@ -1160,14 +1226,12 @@ def _map_tool(span: _Span, node: _Json) -> None:
 
 def _map_model(span: _Span, node: _Json) -> None:
     _select_conversation(span, node)
-    attributes = span.attributes
-    requested = model = _text_field(span, attributes, "model")
-    provider = _text_field(span, attributes, "provider")
-    if span.answered_by and not span.error:  # After a fallback, some versions name the model that failed.
-        model = _text_field(span, span.answered_by, "modelId") or model
-        provider = _text_field(span, span.answered_by, "modelProvider") or provider
-    node["requested_model"] = requested
-    node["model"] = _text_field(span, attributes, "responseModel") or model
+    attributes, answered = span.attributes, span.answered_by or {}
+    provider = _text_field(span, answered, "modelProvider") or _text_field(span, attributes, "provider")
+    node["requested_model"] = requested = _text_field(span, attributes, "model")
+    node["model"] = (
+        _text_field(span, attributes, "responseModel") or _text_field(span, answered, "modelId") or requested
+    )
     node["model_provider"] = provider and provider.partition(".")[0]
     if type(attributes.get("parameters")) is dict:
         node["model_params"] = attributes["parameters"]
@@ -1175,8 +1239,6 @@ def _map_model(span: _Span, node: _Json) -> None:
         node["node_type"] = "llm_call"
     elif span.type == _GENERATION:
         node["reasoning_selectors"] = _reasoning_selectors(span.output)
-    elif type(span.metadata.get("modelMetadata")) is dict and (calls := _members(span, _INFERENCE)):
-        calls[-1].answered_by = span.metadata["modelMetadata"]
 
 
 def _map_chunk(span: _Span, node: _Json) -> None:
@@ -1277,6 +1339,7 @@ _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a re
     "client_or_provider_tool": "the run used a client or provider tool",
 }
 _MESSAGE_ROLES = ("system", "user", "assistant", "tool")
+_FLAT_FILE = r"\[(file|image)\]"  # How a step's input shows a part that is not text.
 _PROCESSOR_REASONS = {  # By processor id. Mastra's defaults give no reason; an id that is not here is a custom one.
     **dict.fromkeys(("message-history", "memory-input-filter", "provider-history-compat", "unsupported-file-handler")),
     **dict.fromkeys(("prefill-error-handler", "stream-error-retry-processor", "trailing-assistant-guard")),
@@ -1351,9 +1414,16 @@ def _context_reasons(context: _Span) -> Iterator[str]:
         yield "malformed_message"
     elif steps and _differs_from_flattened(messages, steps[0].input):
         yield "prompt_rewritten"
-    # Old versions write no span for a client tool: the loop just ends on a call that nothing ran.
-    if steps and steps[-1].type == _STEP and _at(steps[-1].output, "toolCalls") and not _members(steps[-1], _TOOL):
+    if any(_has_outside_tool(step, is_last=step is steps[-1]) for step in steps if step.type == _STEP):
         yield "client_or_provider_tool"
+
+
+def _has_outside_tool(step: _Span, is_last: bool) -> bool:
+    """Old versions write no span for a provider's tool, nor for a client's, on which the loop ends."""
+    calls = _at(step.output, "toolCalls")
+    if not calls or type(calls) is not list:
+        return False
+    return any(_at(call, "providerExecuted") for call in calls) or (is_last and len(calls) > len(_members(step, _TOOL)))
 
 
 def _is_message(message: Any) -> bool:
@@ -1377,13 +1447,8 @@ def _differs_from_flattened(messages: list[_Json], flattened: Any) -> bool:
 
 
 def _same_text(content: str | list[Any], flat: Any) -> bool:
-    if type(content) is str or type(flat) is not str:
-        return bool(content == flat)
-    texts = [part.get("text") if type(part) is dict else part for part in content]
-    if all(type(text) is str for text in texts):
-        return "".join(texts) == flat  # type: ignore[arg-type]
-    stand_in = r"\[[^\]]*\]"  # Such as [file].
-    return bool(re.fullmatch("".join(re.escape(text) if type(text) is str else stand_in for text in texts), flat))
+    text = content if isinstance(content, str) else "".join(p["text"] for p in content if type(_at(p, "text")) is str)
+    return text == flat or (type(flat) is str and re.sub(_FLAT_FILE, "", text) == re.sub(_FLAT_FILE, "", flat))
 
 
 def _add_replay(session: _Json, tree: _Tree, declared: bool) -> None:
@@ -1496,32 +1561,25 @@ def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
 
 def _in_start_order(payload: _Payload, traces: dict[str, list[_Item]], params: _Params) -> Iterator[_Json]:
     """Convert each trace when its earliest possible start comes up. A session that starts later waits its turn."""
-    queue: list[tuple[datetime, str, int, _Json | None]] = []  # Start, source id, position and, once made, session.
-    for trace_id, copies in traces.items():  # A lone trace has none to wait for.
-        start = _earliest_start(payload, copies[0]) if len(traces) > 1 else _LAST_INSTANT
-        queue.append((start, trace_id, copies[0].position, None))
+    queue: list[tuple[datetime, str, _Json | None]] = [  # A trace's id with None, or a session's with the session.
+        (_earliest_start(payload, copies[0]) if len(traces) > 1 else _LAST_INSTANT, trace_id, None)
+        for trace_id, copies in traces.items()
+    ]
     heapq.heapify(queue)
-    yielded = set()
+    taken_ids = set(traces)
     while queue:
-        start, source_id, position, session = heapq.heappop(queue)
+        earliest, source_id, ready = heapq.heappop(queue)
+        if ready:
+            yield ready
+            continue
         try:
-            if session is None:
-                sessions = _convert_trace(*_load_trace(payload, traces[source_id]), params)
-                (_, first), *others = sessions.items()
-                if first["started_at"] > start and not others:  # Decoding it again is better than holding it.
-                    heapq.heappush(queue, (first["started_at"], source_id, position, None))
-                    continue
-                for session_id, session in sessions.items():
-                    heapq.heappush(queue, (session["started_at"], session_id, position, session))
-            elif source_id in yielded:
-                raise _Fault(
-                    "an earlier trace gave a session with the same id; import it under another source_namespace"
-                )
-            else:
-                yielded.add(source_id)
-                yield session
+            sessions = _convert_trace(*_load_trace(payload, traces[source_id]), source_id, params, taken_ids)
         except _Fault as fault:
-            yield _failure(position, source_id, fault)
+            yield _failure(traces[source_id][0].position, source_id, fault)
+            continue
+        for session_id, session in sessions.items():
+            is_early = len(sessions) == 1 and earliest < session["started_at"]  # Convert it again, rather than hold it.
+            heapq.heappush(queue, (session["started_at"], session_id, None if is_early else session))
 
 
 def _load_trace(payload: _Payload, copies: list[_Item]) -> tuple[_Json, bool]:
@@ -1550,18 +1608,20 @@ def _read_trees(trace: _Json, trace_id: str, needs_repair: bool, reattach: bool)
     return trees
 
 
-def _convert_trace(trace: _Json, needs_repair: bool, params: _Params) -> dict[str, _Json]:
+def _convert_trace(
+    trace: _Json, needs_repair: bool, trace_id: str, params: _Params, taken_ids: set[str]
+) -> dict[str, _Json]:
     """Return a trace's sessions by source id. The earliest keeps the trace id."""
-    trace_id = _check_trace_id(trace)
-    trees = _read_trees(trace, trace_id, needs_repair, params.reattach)
+    first, *others = trees = _read_trees(trace, trace_id, needs_repair, params.reattach)
     _count_usage(trees)
-    if trace_id != trace["traceId"]:
-        _warn(trees[0].spans[0], "traceId: NUL or a lone surrogate in the trace's id became U+FFFD")
-    sessions: dict[str, _Json] = {}
-    for tree in trees:
-        source_id = f"{trace_id}:{tree.spans[0].id}" if sessions else trace_id
-        if problem := _id_problem(source_id):
+    if trace_id != trace.get("traceId"):
+        _warn(first.spans[0], "traceId: NUL or a lone surrogate in the trace's id became U+FFFD")
+    sessions = {trace_id: _session(first, trace_id, trace_id, params)}
+    for tree in others:
+        source_id = f"{trace_id}:{tree.spans[0].id}"
+        if problem := "another session has that id" if source_id in taken_ids else _id_problem(source_id):
             raise _span_fault(tree.spans[0].id, "spanId", f"it is part of its session's id, and {problem}")
+        taken_ids.add(source_id)
         sessions[source_id] = _session(tree, trace_id, source_id, params)
     return sessions
 
@@ -1576,6 +1636,7 @@ def _external_id(source_id: str, namespace: str | None) -> str:
 
 def _session(tree: _Tree, trace_id: str, source_id: str, params: _Params) -> _Json:
     root, last = tree.segments[0], tree.segments[-1]
+    _find_answering_models(tree.spans)
     nodes = [_node(span, trace_id) for span in tree.spans]
     stack = _at(last.fields, "error", "stack")
     mastra = {
@@ -1678,7 +1739,7 @@ def _check_query(given: Mapping[str, Any]) -> _Json:
     if "trace_ids" in query and filters:
         raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(filters)}")
     if "trace_ids" not in query and "since" not in query:
-        raise InvalidImport("nothing is selected; give trace ids, or a time to start from as since")
+        raise InvalidImport("nothing is selected; give since (--since) or trace_ids (--trace-id)")
     if query.keys() >= _ENTITY_FILTERS.keys():
         raise InvalidImport("a trace has one root; give agent or workflow, not both")
     if "until" in query and query["until"] <= query["since"]:
@@ -1717,14 +1778,14 @@ class _Api:
             try:
                 status, retry_after, body = self._request(path)
             except (OSError, HTTPException, ValueError, OverflowError) as error:
-                is_unreachable = isinstance(error, URLError) and not self.has_answered
+                is_unreachable = isinstance(error, URLError)  # It could not even connect.
                 problem = f"no answer from {self.base} ({self._safe(str(error))}); check the address and the server"
             else:
                 value = _json_or_none(body)
                 if status == 200 and type(value) is dict:
                     self.has_answered = True
                     return value
-                problem = self._passing_problem(status, body, value)
+                problem = self._passing_problem(path, status, body, value)
             wait = _retry_wait(retry_after, delay)
             if wait is None:
                 break
@@ -1745,7 +1806,7 @@ class _Api:
             raise _Fault(f"the answer is over {_MAX_PAYLOAD_BYTES // _MIB} MiB, which is too large to import")
         return response.status, response.headers.get("Retry-After"), body
 
-    def _passing_problem(self, status: int, body: bytes, value: Any) -> str:
+    def _passing_problem(self, path: str, status: int, body: bytes, value: Any) -> str:
         """Describe a bad answer that is worth another try, and raise for any other."""
         said = _error_message(value.get("error") or value) if type(value) is dict else ""
         answer = f"{self.base} answered HTTP {status}" + (f" ({self._safe(said)})" if said else "")
@@ -1761,10 +1822,11 @@ class _Api:
             return f"{answer} with JSON that is cut short or unreadable; try again later"
         if 300 <= status < 400:
             raise setup_error(f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address")
-        if status == 200 or (status == 404 and not said):
+        if status == 200 or (status == 404 and not (said and path.startswith("/"))):
             remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
             raise setup_error(f"{answer} but is not Mastra's API; {remedy}")
-        raise _Fault(f"{answer}; check the trace id or the query, and note that a new trace takes seconds to appear")
+        remedy = "check the id, or wait a few seconds if the trace is new" if status == 404 else "see the server's log"
+        raise _Fault(f"{answer}; {remedy}")
 
     def _safe(self, text: str) -> str:
         """Quote the other side, which might echo the token."""
@@ -1868,7 +1930,7 @@ def _fetch_trace(api: _Api, trace_id: str, include_unfinished: bool) -> tuple[st
         payload = json.dumps(trace, separators=(",", ":")).encode()
         if not include_unfinished and _is_unfinished(trace, trace_id):
             problem = "left out, as it is still running or suspended and importing it would block the finished trace"
-            raise _Fault(f"{problem}; fetch it later, or set include_unfinished")
+            raise _Fault(f"{problem}; fetch it later, or set include_unfinished (--include-unfinished)")
     except _Fault as fault:
         return trace_id, fault
     return trace_id, payload
@@ -1888,7 +1950,7 @@ _UPLOAD_LIMIT_BYTES = 100 * _MIB
 # A part of this size takes a worker one or two minutes, well within Kitaru's 600 s even beside other parts.
 _PART_TRACES, _PART_MIB = 1000, 50
 _LINE_BREAKS_TO_TABS = bytes.maketrans(b"\r\n", b"\t\t")  # Like a line break, a tab is valid only outside strings.
-_TABLE_HEADER = ("START (UTC)", "NAME", "STATUS", "MODEL", "TOOL", "TOKENS IN/OUT", "COST", "REPLAY")
+_TABLE_HEADER = ("START (UTC)", "NAME", "STATUS", "LLM CALLS", "TOOL CALLS", "TOKENS IN/OUT", "COST", "REPLAY")
 _NAME_WIDTH, _TIMELINE_WIDTH, _DEEPEST_INDENT = 40, 24, 20
 _PROGRESS_SECONDS = 0.5
 
@@ -2172,8 +2234,9 @@ def main(argv: list[str] | None = None) -> int:
         if not isinstance(error, BrokenPipeError):  # A reader that has seen enough is no fault.
             report.fail(f"cannot write {error.filename or 'the output'}: {error.strerror}; choose another place")
             return 2
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt:  # End as the signal would, with no traceback and no wait for open requests.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     return report.exit_code()
 
 

@@ -4,8 +4,10 @@ from builders import model, nodes_of, session_of, span
 
 CREDENTIAL_KEYS = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY stripeKey key accessToken ACCESSTOKEN tokens
     refresh_token mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase
-    Set-Cookie Authorization authorisation Helicone-Auth jwt bearer credentials privateKey DATABASE_URL"""
-HARMLESS_KEYS = "tenant author authority keyword monkey promptCacheKey tokenizer tokenUsage secretary passenger userId"
+    Set-Cookie Authorization authorisation Helicone-Auth jwt bearer credentials privateKey OPENAI_KEY_PROD openaiKeyV2
+    OPENAIKEY signingkey dbpwd basicauth connStr"""
+HARMLESS_KEYS = """tenant author authority keyword keyPoints monkey promptCacheKey tenantKey tokenizer tokenUsage
+    secretary passenger passRate authMethod cookieConsent userId"""
 
 
 def kept(value):
@@ -25,7 +27,13 @@ def test_a_value_under_a_credential_key_is_masked_at_any_depth(key):
 
 def test_harmless_keys_and_token_counts_stay():
     value = dict.fromkeys(HARMLESS_KEYS.split(), "plain") | {"maxTokens": 9, "maxOutputTokens": "9", "hasToken": True}
+    value |= {"avgTokens": 12.5, "tokens": {"input": 1}, "site": "https://example.com/a:b@c"}
     assert kept(value) == [value] * 5
+
+
+def test_a_bearer_token_or_a_url_with_a_password_is_masked_under_any_key():
+    value = {"POSTGRES_URL": "postgres://me:s3@db/app", "headers": [["Authorization", "Bearer s3"]]}
+    assert kept(value)[0] == {"POSTGRES_URL": "[REDACTED]", "headers": [["Authorization", "[REDACTED]"]]}
 
 
 def test_a_numeric_password_is_masked():

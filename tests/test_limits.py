@@ -46,8 +46,9 @@ def test_a_value_may_be_nested_200_deep_and_no_deeper():
     ],
     ids=["digits", "arrays", "objects"],
 )
-def test_a_value_that_python_cannot_decode_costs_its_trace_alone(literal, named):
-    text = json.dumps([trace("a"), trace("b", span("root", output="HERE")), trace("c")])
+@pytest.mark.parametrize("output", ["HERE", {"spans": "HERE", "note": "]}"}])
+def test_a_value_that_python_cannot_decode_costs_its_trace_alone(literal, named, output):
+    text = json.dumps([trace("a"), trace("b", span("root", output=output)), trace("c")])
     sessions, (failure,) = run_import(text.replace('"HERE"', literal))
     assert (ids(sessions), failure.external_id) == (["a", "c"], "b")
     assert named in failure.error

@@ -86,9 +86,16 @@ def test_an_array_cut_anywhere_keeps_the_traces_before_the_cut_and_says_where():
     assert "line 3, column 51" in run_import(f"[\n{A},\n{B[:50]}")[1][0].error
 
 
-def test_a_line_cut_anywhere_fails_alone():
+def test_a_lost_brace_in_a_one_line_array_says_that_later_traces_are_lost():
+    sessions, (failure,) = run_import(f"[{A},{B[:-1]},{C}]")
+    assert ids(sessions) == ["a"]
+    assert "the traces after it, up to line 1" in failure.error
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_line_cut_anywhere_fails_alone(newline):
     for length in range(1, len(B)):
-        sessions, (failure,) = run_import(f"{A}\n{B[:length]}\n{C}\n")
+        sessions, (failure,) = run_import(newline.join([A, B[:length], C, ""]))
         assert (ids(sessions), failure.line) == (["a", "c"], 2)
         assert f"line 2, column {length + 1}" in failure.error
 
@@ -103,9 +110,22 @@ def test_a_cut_trace_does_not_spoil_a_whole_copy_of_it():
     assert (ids(sessions), ids(failures)) == (["a"], ["a"])
 
 
-def test_a_lone_broken_trace_is_a_failure_and_does_not_raise():
-    sessions, failures = run_import(A[:-9])
-    assert (sessions, ids(failures)) == ([], ["a"])
+@pytest.mark.parametrize("text", [A[:-9], A[:15], '{"saved": 1, ' + A[1:-9]])
+def test_a_lone_broken_trace_is_a_failure_and_does_not_raise(text):
+    sessions, (failure,) = run_import(text)
+    assert (sessions, failure.line) == ([], 1)
+
+
+@pytest.mark.parametrize("line", ["2026-01-01 [INFO] hi", "[INFO] hi", "```", B[:40]])
+@pytest.mark.parametrize("indent", ["", "  "])
+def test_a_stray_line_is_one_failure(line, indent):
+    sessions, (failure,) = run_import(f"{A}\n{line}\n{indent}{C}")
+    assert (ids(sessions), failure.line) == (["a", "c"], 2)
+
+
+def test_a_fault_is_placed_rightly_far_into_a_long_file():
+    text = "\n" * 70_000 + f"[{A}," + " " * 140_000 + B[:50]
+    assert f"line 70001, column {len(text) - 70_000 + 1}" in run_import(text)[1][0].error
 
 
 @pytest.mark.parametrize(("damage", "named"), [(b"nul", "is not valid"), (b'"caf\xe9"', "save it as UTF-8")])

@@ -47,6 +47,12 @@ def test_after_a_fallback_the_model_is_the_one_that_answered():
     assert (node.requested_model, node.model, node.model_provider) == ("main", "spare", "b")
 
 
+def test_without_inference_spans_the_generation_and_its_step_name_the_model_that_answered():
+    step = span("step", "g", "model_step", metadata={"modelMetadata": {"modelId": "spare"}})
+    nodes = nodes_of(span("root"), model("g", "root", "generation", model="main"), step)
+    assert (nodes["g"].requested_model, nodes["g"].model, nodes["step"].model) == ("main", "spare", "spare")
+
+
 def test_a_model_name_that_is_no_text_fails():
     assert "span 'g', model: 7 is not text" in error_of(span("root"), model("g", "root", "generation", model=7))
 
@@ -93,7 +99,9 @@ LOSSES = [
     {"a": "[REDACTED]"},
     {"pin": "fak…ord"},
     {"a": "[PASSWORD_1]"},
-    {"api_key": "***"},
+    {"email": "***"},
+    {"email": "[hidden]"},
+    {"api_key": "SECRET"},
     {"text": '{"token":"[REDACTED]"}'},
     "repaired \0",
 ]
@@ -106,7 +114,7 @@ def test_a_tool_value_that_lost_something_is_bounded(side, value):
 
 
 @pytest.mark.parametrize(
-    "value", ["It says [REDACTED] here", "[1, 2]", "[link]", {"key": "theme"}, {"text": "Hmm…yes"}]
+    "value", ["It says [REDACTED] here", "[1, 2]", "[link]", {"key": "show_hidden"}, {"key": "x"}, {"text": "Hmm…yes"}]
 )
 def test_a_value_that_only_resembles_a_marker_is_not(value):
     assert node_of("tool_call", input=value, output=value).attributes == {}

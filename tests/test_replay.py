@@ -79,6 +79,12 @@ def test_a_declared_turn_gets_a_complete_envelope_and_no_gate():
         ("custom_processor", [processor("skills", "skill_resolution")], {}),
         ("client_or_provider_tool", [span("tool", "root", "provider_tool_call")], {}),
         ("client_or_provider_tool", [], {"step": {"output": {"toolCalls": [{"toolName": "showMap"}]}}}),
+        ("client_or_provider_tool", [span("ran", "step", "tool_call")], {"step": {"output": {"toolCalls": [{}, {}]}}}),
+        (
+            "client_or_provider_tool",
+            [model("last", "g", "step", start=1)],
+            {"step": {"output": {"toolCalls": [{"providerExecuted": True}]}}},
+        ),
     ],
 )
 def test_each_reason_makes_the_envelope_incomplete_and_closes_the_gate(code, more, changes):

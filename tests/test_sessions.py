@@ -55,7 +55,7 @@ def test_copies_that_differ_give_one_failure_and_no_session(other):
 
 def test_no_session_id_is_yielded_twice():
     sessions, failures = run_import([trace("t", span("a"), span("b", start=1)), trace("t:b", span("root", start=2))])
-    assert (ids(sessions), ids(failures)) == (["t", "t:b"], ["t:b"])
+    assert (ids(sessions), ids(failures)) == (["t:b"], ["t"])
 
 
 @pytest.mark.parametrize("enabled", [True, False])

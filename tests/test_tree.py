@@ -86,6 +86,11 @@ def test_an_orphan_goes_under_the_open_generation_of_its_own_run():
     assert len(session_of(*spans, params=REATTACH).metadata["mastra"]["warnings"]) == 5
 
 
+def test_stranded_sub_agents_that_overlap_stay_siblings():
+    spans = span("root", runId="1"), span("a", "gone", start=1, runId="2"), span("b", "gone", start=2, runId="3")
+    assert parents(*spans, params=REATTACH) == {"root": None, "a": "root", "b": "root"}
+
+
 def test_an_orphan_never_goes_under_its_own_child():
     spans = (
         span("root"),
@@ -104,8 +109,9 @@ def test_a_resumption_joins_its_run_and_gives_the_ending(parent):
     assert [(node.parent_external_id, node.node_type) for node in session.nodes] == [(None, "span"), ("first", "span")]
 
 
-def test_old_versions_mark_a_resumed_agent_only_by_an_empty_input():
-    session = session_of(span("first", end=None, runId="1", input="Ask"), span("second", start=9, runId="1", input=[]))
+@pytest.mark.parametrize("given", [[], None])
+def test_old_versions_resume_an_open_agent_with_no_mark_and_no_input(given):
+    session = session_of(span("first", end=None, runId="1"), span("second", start=9, runId="1", input=given))
     assert (session.status, ids(session.nodes)) == ("completed", ["first", "second"])
 
 
