@@ -257,10 +257,10 @@ _SKIPPING_DECODER = json.JSONDecoder(parse_int=len)
 
 def _sole_trace(payload: _Payload) -> list[_Item]:
     """Decode a payload that is just one trace, as every fetched one is, without looking for its end first."""
-    head, item = _TRACE_HEAD.match(payload.data), _Item(1, 0, len(payload.data), whole=True)
-    if head and head[1] and not _SPANS_KEY.search(payload.data, head.end()):
+    data, head = payload.data, _TRACE_HEAD.match(payload.data)
+    if head and head[1] and data.find(head[1], data.rfind(b'"traceId"')) > 0:  # It ends with the id it began with.
         with suppress(_Fault):
-            return [_Item(1, 0, item.end, whole=True, decoded=_decode(payload, item))]
+            return [_Item(1, 0, len(data), True, decoded=_decode(payload, _Item(1, 0, len(data), True)))]
     return []
 
 
@@ -447,7 +447,8 @@ _HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and monkey. A key of any o
     "cache idempotency partition sort primary foreign public object routing tenant project issue translation feature "
     "mon don tur hot hoc whis".split()
 )
-_CREDENTIAL_TEXT = re.compile(r"(?i)bearer \S+$|[a-z][\w+.-]*+://[^/@:\s]*+:[^/@\s]++@")  # Or a URL with a password.
+_BEARER = ("Bearer ", "bearer ")
+_URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
 
 
 class _Span:
@@ -466,19 +467,26 @@ class _Span:
     attributes: _Json
     metadata: _Json
     fields: _Json  # All other fields that are not null, `metadata` and `error` among them.
+    repaired: tuple[str, ...]  # Names of fields.
+    warnings: list[str]
+    # Later sections fill in the rest.
+    children: list[_Span]
+    members: list[_Span]  # The nearest descendants that have a role. A span without one shares its parent's list.
+    reattached: bool
+    resumes: bool
+    was_resumed: bool
     status: str
-    members: list[_Span]  # The nearest descendants that have a role.
+    error: str | None
+    tokens: dict[str, int] | None
+    cost: Decimal | None
+    answered_by: _Json | None  # A step's `modelMetadata`.
+
+    __slots__ = tuple(__annotations__)
 
     def __init__(self) -> None:
-        self.children: list[_Span] = []
-        self.error: str | None = None
-        self.tokens: dict[str, int] | None = None
-        self.cost: Decimal | None = None
-        self.warnings: list[str] = []
-
-    repaired: tuple[str, ...] = ()  # Names of fields.
-    reattached = resumes = was_resumed = False
-    answered_by: _Json | None = None  # A step's `modelMetadata`.
+        self.children, self.warnings, self.repaired = [], [], ()
+        self.reattached = self.resumes = self.was_resumed = False
+        self.error = self.tokens = self.cost = self.answered_by = None
 
 
 def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT_AGAIN) -> _Fault:
@@ -663,13 +671,14 @@ def _is_harmless(key: str, value: Any) -> bool:
 
 def _mask_credentials(value: Any) -> Any:
     """Mask in place, and return the value."""
-    for key, member in value.items() if type(value) is dict else enumerate(value) if type(value) is list else ():
-        if type(key) is str and _names_credential(key) and not _is_harmless(key, member):
-            value[key] = _MASK
-        elif type(member) is not str:
-            _mask_credentials(member)
-        elif _CREDENTIAL_TEXT.match(member):
-            value[key] = _MASK
+    if type(value) is dict:
+        for key, member in value.items():
+            is_credential = _names_credential(key) and not _is_harmless(key, member)
+            value[key] = _MASK if is_credential else _mask_credentials(member)
+    elif type(value) is str:
+        return _MASK if value.startswith(_BEARER) or ("@" in value and re.match(_URL_WITH_PASSWORD, value)) else value
+    elif type(value) is list:
+        value[:] = map(_mask_credentials, value)
     return value
 
 
@@ -679,7 +688,7 @@ def _mask_spans(spans: Iterable[_Span]) -> None:
         if span.metadata != metadata:
             metadata = _mask_credentials(span.metadata)
         if span.fields.get("requestContext", context) != context:
-            context = _mask_credentials(span.fields["requestContext"])
+            context = span.fields["requestContext"] = _mask_credentials(span.fields["requestContext"])
         if "providerOptions" in span.attributes:
             _mask_credentials(span.attributes["providerOptions"])
         parameters = span.attributes.get("parameters")
@@ -1126,20 +1135,26 @@ _FILTERED_KEYS = frozenset(  # Mastra's default filter replaces their values, wi
 
 def _shows_loss(value: Any) -> bool:
     """Tell whether Mastra truncated or redacted any part of a value."""
-    pending: list[tuple[str, Any]] = [("", value)]
-    for key, member in pending:
-        if type(member) is str:
-            if ("…" in member or member[:1] in "[<*" or _is_filtered_key(key)) and _is_marker(key, member):
-                return True
-            if member[:1] in ("{", "["):  # The filter also redacts inside JSON text.
-                pending.append((key, _json_or_none(member)))
-        elif type(member) is dict:
-            if "__truncated" in member:
-                return True
-            pending += member.items()
-        elif type(member) is list:
-            pending += zip(repeat(key), member)
+    pending: list[Iterable[tuple[str, Any]]] = [[("", value)]]
+    for entries in pending:
+        for key, member in entries:
+            if type(member) is str:
+                if member[:1] in "[{<*" or "…" in member or _is_filtered_key(key):
+                    if _is_marker(key, member):
+                        return True
+                    pending.append([(key, _embedded_json(member))])
+            elif type(member) is dict:
+                if "__truncated" in member:
+                    return True
+                pending.append(member.items())
+            elif type(member) is list:
+                pending.append(zip(repeat(key), member))
     return False
+
+
+def _embedded_json(text: str) -> Any:
+    """The filter also redacts inside text that is a JSON object or array."""
+    return _json_or_none(text) if text.startswith(("{", "[")) else None
 
 
 def _is_marker(key: str, text: str) -> bool:

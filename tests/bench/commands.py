@@ -32,7 +32,7 @@ def file_commands(file, rounds):
 
 
 def report_files(folder):
-    small = inputs.write(folder / "small.json", inputs.copies(inputs.recorded()), 0.02)
+    small = inputs.write(folder / "small.json", inputs.copies(inputs.recorded(["traces"])[1:]), 0)
     bare = seconds("-c", "pass", rounds=15)
     print(f"Commands on {small.stat().st_size // 1000} kB, over a bare interpreter's {bare * 1000:.0f} ms")
     for name, taken in file_commands(small, rounds=15):

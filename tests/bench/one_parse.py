@@ -26,10 +26,10 @@ def count_nodes(session):
 
 def main(module, file, params, repeats):
     parse = importlib.import_module(module).parse
-    payload, nodes = Path(file).read_bytes(), 0
+    payload, params, nodes = Path(file).read_bytes(), json.loads(params), 0
     memory_before, start = peak_megabytes(), time.perf_counter()
     for _ in range(int(repeats)):
-        for item in parse(payload, json.loads(params)):
+        for item in parse(payload, params):
             if not isinstance(item, ImportedSession):
                 sys.exit(f"{module} did not import a trace: {item}")
             nodes += count_nodes(item)
