@@ -99,6 +99,10 @@ def _quote(value: object) -> str:
     return shortener.repr(value)
 
 
+def _is_name(value: Any) -> bool:
+    return type(value) is str and bool(value.strip()) and not _UNSTORABLE.search(value)
+
+
 def _refuse_unknown(given: Iterable[str], known: list[str], what: str) -> None:
     for name in given:
         if name not in known:
@@ -111,9 +115,7 @@ def _check_params(params: Mapping[str, Any]) -> _Params:
         if params.get(name) not in (None, choice):
             raise InvalidImport(f"{name} cannot be {_quote(params[name])}; set it to {choice!r} or leave it out")
     namespace = params.get("source_namespace")
-    if namespace is not None and not (
-        type(namespace) is str and namespace.strip() and not _UNSTORABLE.search(namespace)
-    ):
+    if namespace is not None and not _is_name(namespace):
         raise InvalidImport(f"source_namespace cannot be {_quote(namespace)}; use a name such as 'production'")
     return _Params(namespace, bool(params.get("replay_context")), bool(params.get("missing_parents")))
 
@@ -162,12 +164,14 @@ def _node_record(node: _Json) -> _Record:
 
 _NEXT_IN_ARRAY = re.compile(rb"[ \t\r\n,]*+(.)")
 _NEXT_AT_TOP = re.compile(rb"(?:[ \t\r\n,\]]++|\[\s*\]|\xef\xbb\xbf)*+(.)")  # Joined files bring their BOMs along.
-_TRACE_HEAD = re.compile(
+_TRACE_HEAD = re.compile(  # A trace up to its spans, perhaps wrapped. The group is its id, if that comes first.
     rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w.:/-]{1,200})"\s*,\s*)?"spans"'
 )
 _SPANS_KEY = re.compile(rb'"spans"')
 _START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
+# Passes over text and strings to a closing bracket, or to a run of opening ones, which is the group.
 _NEXT_BRACKETS = re.compile(rb'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[{]+)|[\]}])')
+# A line that is not indented, or that begins a compact trace: where reading goes on after broken JSON.
 _LINE_OF_NEW_ITEM = re.compile(rb'\n(?=[^\s,\]}]|[ \t]+\{"(?:traceId|data|trace)"|\Z)')
 _ESCAPES = re.compile(rb'\\(?:\\|"(?:[^"]*+(?<=[^\\]\\)")*+)')  # A backslash, or a stretch between escaped quotes.
 _BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
@@ -176,7 +180,7 @@ _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false al
     rb"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
 )
 _LINE_COUNT_BLOCK = 2**16
-_BRACKET_FLOOD = 10**6
+_BRACKET_FLOOD = 10**6  # The depth at which the search for a value's end gives up.
 
 _WRONG_FILE_STARTS = {b"<": "an HTML page", b"\x1f\x8b": "a gzip archive", b"PK\x03\x04": "a zip archive"}
 _WRONG_FILE_KEYS = {  # A key that gives away an object which is not a trace. The first match wins.
@@ -321,6 +325,7 @@ def _end_of_value(data: bytes, start: int, stop: int) -> int | None:
 
 
 def _end_of_deep_value(data: bytes, offset: int, stop: int) -> int | None:
+    """Count brackets through a value that is too deep to decode, so that its neighbours can still be read."""
     depth = 0
     while depth < _BRACKET_FLOOD and (brackets := _NEXT_BRACKETS.match(data, offset, stop)):
         depth, offset = depth + (len(brackets[1]) if brackets[1] else -1), brackets.end()
@@ -1565,10 +1570,8 @@ def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
             has_bad_trace |= not isinstance(fault, _NoTrace)
             failures.append(_failure(item.position, trace_id, fault))
             if len(failures) > _MAX_UNREADABLE_ITEMS:
-                first = failures[0]["error"]
-                raise InvalidImport(
-                    f"over {_MAX_UNREADABLE_ITEMS} items are unreadable, starting with {first}"
-                ) from None
+                problem = f"over {_MAX_UNREADABLE_ITEMS} items are unreadable, starting with {failures[0]['error']}"
+                raise InvalidImport(problem) from None
     if not traces and not has_bad_trace:
         raise InvalidImport(failures[0]["error"] if failures else f"the file holds no trace; {_GET_FULL_TRACE}")
     return traces, failures
@@ -1698,10 +1701,6 @@ _CONNECTION_HEADERS = {
 }
 
 
-def _is_name(value: Any) -> bool:
-    return type(value) is str and bool(value) and not _UNSTORABLE.search(value)
-
-
 def _is_name_list(value: Any) -> bool:
     return type(value) is list and all(map(_is_name, value))
 
@@ -1732,11 +1731,9 @@ def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
     `InvalidImport` is raised for a bad query, or a fault of the connection that would meet every trace.
     """
     for trace_id, result in _fetch_traces(query, os.environ):
-        yield (
-            result
-            if type(result) is bytes
-            else json.dumps({"traceId": trace_id, _FETCH_ERROR_KEY: str(result)}).encode()
-        )
+        if isinstance(result, _Fault):
+            result = json.dumps({"traceId": trace_id, _FETCH_ERROR_KEY: str(result)}).encode()
+        yield result
 
 
 importer = SimpleNamespace(parse=parse, fetch=fetch)
@@ -1867,11 +1864,10 @@ def _retry_wait(retry_after: str | None, delay: float | None) -> float | None:
     if not retry_after or delay is None:
         return delay
     try:
-        wait = (
-            int(retry_after)
-            if retry_after.isdecimal()
-            else parsedate_to_datetime(retry_after).timestamp() - time.time()
-        )
+        if retry_after.isdecimal():
+            wait = float(retry_after)
+        else:
+            wait = parsedate_to_datetime(retry_after).timestamp() - time.time()
     except (ValueError, OverflowError):
         return delay
     return max(wait, delay) if wait <= _LONGEST_RETRY_AFTER else None
@@ -1962,7 +1958,7 @@ def _is_unfinished(trace: _Json, trace_id: str) -> bool:
 # ---- 12. Command line ------------------------------------------------------------------------------------------------
 
 _UPLOAD_LIMIT_BYTES = 100 * _MIB
-# A part of this size takes a worker one or two minutes, well within Kitaru's 600 s even beside other parts.
+# A part of this size takes a worker a minute or so, well within Kitaru's 600 s even beside other parts.
 _PART_TRACES, _PART_MIB = 1000, 50
 _LINE_BREAKS_TO_TABS = bytes.maketrans(b"\r\n", b"\t\t")  # Like a line break, a tab is valid only outside strings.
 _TABLE_HEADER = ("START (UTC)", "NAME", "STATUS", "LLM CALLS", "TOOL CALLS", "TOKENS IN/OUT", "COST", "REPLAY")

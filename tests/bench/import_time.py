@@ -25,7 +25,9 @@ def timed(kitaru, agent, action):
 
 def main(folder):
     (folder / "importer.py").symlink_to(inputs.ROOT / "importer.py")
-    (folder / "published.py").write_text("from kitaru_mastra_importer.importer import parse\n")
+    (folder / "published.py").write_text(
+        "from kitaru_mastra_importer.importer import parse as theirs\nparse = theirs\n"
+    )
     for name in ("backlog.json", "backlog.jsonl"):
         inputs.write(folder / name, itertools.islice(inputs.copies(inputs.recorded()), TRACES), megabytes=100)
     with kitaru_stack(workers=2) as env:
