@@ -448,10 +448,11 @@ _CREDENTIAL_WORDS = frozenset("auth oauth authentication creds pass pat dsn otp"
 _HARMLESS_LAST_WORDS = frozenset(  # As in tokenCount and authMethod.
     "count limit usage budget cost rate type provider method mode consent scope name at ttl".split()
 )
-_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and monkey. A key of any other kind may be a vendor's.
-    "cache idempotency partition sort primary foreign public object routing tenant project issue translation feature "
-    "mon don tur hot hoc whis".split()
+_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey. A key of any other kind may be a vendor's.
+    "cache idempotency partition sort primary foreign public object routing tenant project issue translation "
+    "feature".split()
 )
+_WORDS_THAT_NAME_NO_KEY = frozenset("monkey donkey turkey hotkey hockey whiskey".split())
 _BEARER = ("Bearer ", "bearer ")
 _URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
 
@@ -655,14 +656,19 @@ def _storable(value: Any) -> Any:
     return copy
 
 
+def _words(key: str) -> list[str]:
+    return _WORD_BREAK.sub(" ", key).lower().split()
+
+
 @lru_cache(maxsize=2**12)
 def _names_credential(key: str) -> bool:
-    words = _WORD_BREAK.sub(" ", key).lower().split()
+    words = _words(key)
     if not words or words[-1] in _HARMLESS_LAST_WORDS:
         return False
     if re.search(_CREDENTIAL_STEM, "".join(words)) or _CREDENTIAL_WORDS.intersection(words):
         return True
-    kinds_of_key = re.findall(r"\b([a-z\d]+?) ?keys?\b", " ".join(words))
+    phrase = " ".join(word for word in words if word.removesuffix("s") not in _WORDS_THAT_NAME_NO_KEY)
+    kinds_of_key = re.findall(r"\b([a-z\d]+?) ?keys?\b", phrase)
     return words in (["key"], ["keys"]) or not _HARMLESS_KINDS_OF_KEY.issuperset(kinds_of_key)
 
 
@@ -671,7 +677,8 @@ def _is_harmless(key: str, value: Any) -> bool:
     if value is None or type(value) is bool:
         return True
     counts = value.values() if type(value) is dict else [value]
-    return bool(re.search("(?i)tokens|max.?token", key)) and all(re.fullmatch(r"-?[\d.]+", str(n)) for n in counts)
+    names_count = re.search(r"tokens\b|max ?token\b", " ".join(_words(key)))
+    return bool(names_count) and all(re.fullmatch(r"-?[\d.]+", str(n)) for n in counts)
 
 
 def _mask_credentials(value: Any) -> Any:
@@ -1172,7 +1179,7 @@ def _is_marker(key: str, text: str) -> bool:
 
 @lru_cache(maxsize=2**12)
 def _is_filtered_key(key: str) -> bool:
-    return _WORD_BREAK.sub("", key).lower() in _FILTERED_KEYS
+    return "".join(_words(key)) in _FILTERED_KEYS
 
 
 def _json_or_none(text: str | bytes) -> Any:

@@ -36,8 +36,10 @@ def test_a_bearer_token_or_a_url_with_a_password_is_masked_under_any_key():
     assert kept(value)[0] == {"POSTGRES_URL": "[REDACTED]", "headers": [["Authorization", "[REDACTED]"]]}
 
 
-def test_a_numeric_password_is_masked():
-    assert kept({"password": 1234})[0] == {"password": "[REDACTED]"}
+@pytest.mark.parametrize("key", ["password", "token", "tokenSecret", "tokenString"])
+@pytest.mark.parametrize("number", [1234, "1234"])
+def test_a_credential_made_of_digits_is_not_taken_for_a_count(key, number):
+    assert kept({key: number})[0] == {key: "[REDACTED]"}
 
 
 def test_every_provider_header_is_masked():
