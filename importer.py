@@ -259,6 +259,13 @@ _FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 _SKIPPING_DECODER = json.JSONDecoder(parse_int=len)
 
 
+def _json_or_none(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
 def _sole_trace(payload: _Payload) -> list[_Item]:
     """Decode a payload that is just one trace, as every fetched one is, without looking for its end first."""
     data, head = payload.data, _TRACE_HEAD.match(payload.data)
@@ -954,8 +961,10 @@ _COUNTERS = (  # Kitaru's name, and the group and key under which Mastra keeps i
     ("reasoning_tokens", "outputDetails", "reasoning"),
 )
 _PART_ROLES = {_GENERATION: (_STEP, _INFERENCE), _STEP: (_INFERENCE,)}
+_REDACTION_WORD = "(?i:redacted|hidden|masked|removed|filtered)"
+_PARTLY_REDACTED = "(?s:.{3}….{3})"
 _STAND_IN = (  # What people choose as the redaction filter's text, or its partial and indexed styles.
-    r"(?s)\[.*\]|<.*>|[\W_xX]{3,}|[A-Z_ ]{5,}|.{3}….{3}|(?i:[\W_]*+(redacted|hidden|masked|removed|filtered)[\W_]*)"
+    rf"(?s)\[.*\]|<.*>|[\W_xX]{{3,}}|[A-Z_ ]{{5,}}|{_PARTLY_REDACTED}|[\W_]*+{_REDACTION_WORD}[\W_]*"
 )
 _EXACT = Context(prec=MAX_PREC)
 
@@ -971,15 +980,9 @@ def _count_usage(trees: list[_Tree]) -> None:
                 _link_segments(segments, parts)
     included = {part for own in parts.values() for part in own}
     for tree in trees:
-        totals = [span for span in tree.spans if span in parts and span not in included]
+        scopes = [_scope(span, parts) for span in tree.spans if span in parts and span not in included]
         hidden = [span for span in tree.spans if "internalUsage" in span.attributes]
-        scopes = [_scope(total, parts) for total in totals]
-        session_tokens = [_settle_tokens(scope, parts) for scope in scopes]
-        for span in hidden:
-            session_tokens.append(_counts(span, "internalUsage"))
-            span.tokens = _add_counts([span.tokens or {}, session_tokens[-1]])
-        if max(_add_counts(session_tokens).values(), default=0) > _MAX_TOKENS:
-            raise _span_fault(tree.spans[0].id, "usage", "the run has more tokens than Kitaru can store")
+        _place_tokens(tree.spans[0], scopes, parts, hidden)
         if any(span.cost is not None for scope in scopes for span in scope):
             _place_costs(tree.spans[0], scopes, parts, bool(hidden))
 
@@ -1071,6 +1074,15 @@ def _add_counts(addends: list[dict[str, int]]) -> dict[str, int]:
     return total
 
 
+def _place_tokens(root: _Span, scopes: list[list[_Span]], parts: _Parts, hidden: list[_Span]) -> None:
+    totals = [_settle_tokens(scope, parts) for scope in scopes]
+    for span in hidden:
+        totals.append(counts := _counts(span, "internalUsage"))
+        span.tokens = _add_counts([span.tokens or {}, counts])
+    if max(_add_counts(totals).values(), default=0) > _MAX_TOKENS:
+        raise _span_fault(root.id, "usage", "the run has more tokens than Kitaru can store")
+
+
 def _settle_tokens(scope: list[_Span], parts: _Parts) -> dict[str, int]:
     """Take from each span what its parts cover, from the calls upwards, and return the scope's total."""
     totals: dict[_Span, dict[str, int]] = {}
@@ -1138,7 +1150,9 @@ _LOSS_MARKER = (  # What Mastra leaves in place of a whole value.
     r"\[(?:REDACTED|MaxDepth|Circular(?: Reference)?|Function|Symbol(?:\(.*\))?|…\d+ more items|[A-Z][A-Z\d_]*_\d+"
     r"|Buffer length=\d+|(?:\w*Array|ArrayBuffer|DataView) byteLength=\d+)\]"
 )
-_REDACTED_DATA = r"(?is)\*{3,}|.{3}….{3}|[\[<](redacted|hidden|masked|removed|filtered)[\]>]"  # Prose may look so.
+_REDACTED_DATA = (
+    rf"\*{{3,}}|{_PARTLY_REDACTED}|[\[<]{_REDACTION_WORD}[\]>]"  # Telling under any key but those of prose.
+)
 _FILTERED_KEYS = frozenset(  # Mastra's default filter replaces their values, with a text of the user's choice.
     "password token secret key apikey auth authorization bearer bearertoken jwt credential clientsecret privatekey "
     "refresh ssn".split()
@@ -1172,21 +1186,13 @@ def _embedded_json(text: str) -> Any:
 def _is_marker(key: str, text: str) -> bool:
     if text.endswith(_CUT_STRING_END) or re.fullmatch(_LOSS_MARKER, text):
         return True
-    return key not in ("text", "content") and bool(
-        re.fullmatch(_STAND_IN if _is_filtered_key(key) else _REDACTED_DATA, text)
-    )
+    pattern = _STAND_IN if _is_filtered_key(key) else _REDACTED_DATA
+    return key not in ("text", "content") and bool(re.fullmatch(pattern, text))
 
 
 @lru_cache(maxsize=2**12)
 def _is_filtered_key(key: str) -> bool:
     return "".join(_words(key)) in _FILTERED_KEYS
-
-
-def _json_or_none(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _find_answering_models(spans: list[_Span]) -> None:
@@ -1284,7 +1290,7 @@ def _select_plain_text(span: _Span, node: _Json) -> None:
 
 
 def _select_conversation(span: _Span, node: _Json) -> None:
-    """Point at the newest user message, the first system message and the answer."""
+    """Point at the newest user message, a system message that opens the list, and the answer."""
     node["output_text_selector"] = _output_selector(span.output)
     messages, prefix = span.input, ""
     if type(messages) is dict and "messages" in messages:
@@ -1294,21 +1300,19 @@ def _select_conversation(span: _Span, node: _Json) -> None:
         node["input_text_selector"] = _first_text(messages, reversed(indexes), "user", prefix)
         node["system_prompt_selector"] = _first_text(messages, indexes[:1], "system", prefix)
     elif messages is not None:
-        node["input_text_selector"] = _message_selector(messages, "user", prefix)
+        node["input_text_selector"] = _message_selector(messages, prefix)
 
 
 def _first_text(messages: list[Any], indexes: Iterable[int], role: str, prefix: str) -> str | None:
     for index in indexes:
         message = messages[index]
-        if type(message) is not dict or message.get("role") == role:
-            return _message_selector(message, role, f"{prefix}/{index}")
+        if (message.get("role") if type(message) is dict else "user") == role:  # Bare text is the user's.
+            return _message_selector(message, f"{prefix}/{index}")
     return None
 
 
-def _message_selector(message: Any, role: str, pointer: str) -> str | None:
+def _message_selector(message: Any, pointer: str) -> str | None:
     """Point at a message's text: bare, as content, or in the parts of a model, UI or stored message."""
-    if type(message) is str and role != "user":
-        return None
     for key in ("content", "parts"):
         if type(message) is dict and key in message:
             message, pointer = message[key], f"{pointer}/{key}"
@@ -1552,14 +1556,13 @@ def _convert(data: bytes, params: _Params) -> Iterator[_Json]:
     yield from _in_start_order(payload, traces, params)
 
 
+def _about_trace(trace_id: str, fault: _Fault | str) -> str:
+    return f"trace {_quote(trace_id)}{',' if str(fault).startswith('span ') else ':'} {fault}"
+
+
 def _failure(position: int, trace_id: str | None, fault: _Fault) -> _Json:
-    subject = f"trace {_quote(trace_id)}" if trace_id else f"item {position}"
-    joint = ", " if str(fault).startswith("span ") else ": "
-    return {
-        "line": position,
-        "external_id": None if _id_problem(trace_id) else trace_id,
-        "error": f"{subject}{joint}{fault}",
-    }
+    error = _about_trace(trace_id, fault) if trace_id else f"item {position}: {fault}"
+    return {"line": position, "external_id": None if _id_problem(trace_id) else trace_id, "error": error}
 
 
 def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
@@ -1700,7 +1703,7 @@ _RETRY_DELAYS = (0.25, 0.5, 1, 2)
 _LONGEST_RETRY_AFTER = 120
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PAGE_SIZE = 100  # The most that Mastra serves.
-_MAX_CONCURRENCY = 64
+_DEFAULT_CONCURRENCY, _MAX_CONCURRENCY = 4, 64
 _ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
 _CONNECTION_HEADERS = {
     "MASTRA_API_TOKEN": ("Authorization", "Bearer "),
@@ -1925,7 +1928,7 @@ def _fetch_traces(given: Mapping[str, Any], connection: Mapping[str, str]) -> It
 
     query, api = _check_query(given), _Api(connection)
     trace_ids = dict.fromkeys(query["trace_ids"]) if "trace_ids" in query else _list_trace_ids(api, query)
-    concurrency = query.get("concurrency", 4)
+    concurrency = query.get("concurrency", _DEFAULT_CONCURRENCY)
     pool = ThreadPoolExecutor(concurrency)
     try:
         jobs = (pool.submit(_fetch_trace, api, each, query.get("include_unfinished", False)) for each in trace_ids)
@@ -2129,11 +2132,9 @@ def _show_command(args: Namespace, report: _Report) -> None:
 def _fetch_command(args: Namespace, report: _Report) -> None:
     flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
     connection = os.environ | {name: value for name, value in flags.items() if value is not None}
-    for position, (trace_id, result) in enumerate(
-        _fetch_traces({key: getattr(args, key) for key in _QUERY_CHECKS}, connection), 1
-    ):
+    for trace_id, result in _fetch_traces({key: getattr(args, key) for key in _QUERY_CHECKS}, connection):
         if isinstance(result, _Fault):
-            report.fail(_failure(position, trace_id, result)["error"])
+            report.fail(_about_trace(trace_id, result))
         else:
             print(result.decode())
             report.advance()
@@ -2148,8 +2149,8 @@ def _plan_parts(traces: dict[str, list[_Item]], args: Namespace, report: _Report
     for trace_id, copies in traces.items():
         size = sum(copy.end - copy.start + 1 for copy in copies)
         if size > _UPLOAD_LIMIT_BYTES:
-            fault = _Fault("it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection")
-            report.fail(f"{args.file}: {_failure(copies[0].position, trace_id, fault)['error']}")
+            problem = "it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection"
+            report.fail(f"{args.file}: {_about_trace(trace_id, problem)}")
             continue
         if size > room or not slots:
             parts.append([])
@@ -2189,28 +2190,28 @@ def _argument_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mastra-importer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: Callable[[Namespace, _Report], None], summary: str) -> ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        subparser.set_defaults(run=run)
-        return subparser
-
-    show = command("show", _show_command, "list what an import would create")
-    show.add_argument("--tree", action="store_true", help="draw each session's spans as a timeline")
-    _add_import_arguments(show.add_argument)
-    _add_import_arguments(command("convert", _convert_command, "print one session per line, as JSON").add_argument)
-    _add_fetch_arguments(
-        command("fetch", _fetch_command, "print traces from a Mastra server, one per line").add_argument
-    )
-    _add_split_arguments(command("split", _split_command, "divide a file into parts that Kitaru can take").add_argument)
+    for name, run, add_arguments, summary in (
+        ("show", _show_command, _add_show_arguments, "list what an import would create"),
+        ("convert", _convert_command, _add_import_arguments, "print one session per line, as JSON"),
+        ("fetch", _fetch_command, _add_fetch_arguments, "print traces from a Mastra server, one per line"),
+        ("split", _split_command, _add_split_arguments, "divide a file into parts that Kitaru can take"),
+    ):
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.set_defaults(run=run)
+        add_arguments(command.add_argument)
     return parser
+
+
+def _add_show_arguments(add: Callable[..., object]) -> None:
+    add("--tree", action="store_true", help="draw each session's spans as a timeline")
+    _add_import_arguments(add)
 
 
 def _add_import_arguments(add: Callable[..., object]) -> None:
     add("files", nargs="+", metavar="FILE", help="getTrace responses, or - for standard input")
     add("--source-namespace", metavar="NAME", help="keep apart deployments whose trace ids may collide")
-    add("--replay-context", choices=["history-only"], help="declare that the agent used plain message history")
-    add("--missing-parents", choices=["reattach"], help="import traces in which a span filter left orphans")
+    add("--replay-context", choices=[_PARAM_CHOICES["replay_context"]], help="declare plain message history")
+    add("--missing-parents", choices=[_PARAM_CHOICES["missing_parents"]], help="import orphans of a span filter")
 
 
 def _add_fetch_arguments(add: Callable[..., object]) -> None:
@@ -2224,7 +2225,7 @@ def _add_fetch_arguments(add: Callable[..., object]) -> None:
     add("--workflow", metavar="ID", help="traces whose root is a run of this workflow")
     add("--thread", metavar="ID", help="traces of this conversation")
     add("--tag", dest="tags", action="append", metavar="TAG", help="traces with this tag; repeat it to require several")
-    add("--concurrency", type=int, metavar="N", help="traces to fetch at once (default: 4)")
+    add("--concurrency", type=int, metavar="N", help=f"traces to fetch at once (default: {_DEFAULT_CONCURRENCY})")
     add("--include-unfinished", action="store_true", help="keep running and suspended traces too")
 
 

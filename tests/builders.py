@@ -9,6 +9,7 @@ import importer
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = sorted(path for path in (ROOT / "fixtures").glob("1.*/*.json") if path.name != "expected.json")
 DEMO = ROOT / "fixtures" / "1.51.0" / "traces.json"
+COUNTERS = ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")
 HISTORY_ONLY = {"replay_context": "history-only"}
 REATTACH = {"missing_parents": "reattach"}
 

@@ -5,9 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from builders import DEMO, FIXTURES, HISTORY_ONLY, dumps, recorded, run_import, total
+from builders import COUNTERS, DEMO, FIXTURES, HISTORY_ONLY, dumps, recorded, run_import, total
 
-COUNTERS = ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")
 each_fixture = pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 
 

@@ -2,7 +2,7 @@ from decimal import Decimal, localcontext
 
 import pytest
 
-from builders import error_of, model, nodes_of, resumption, session_of, span, total
+from builders import COUNTERS, error_of, model, nodes_of, resumption, session_of, span, total
 
 ROOT = span("root")
 
@@ -42,8 +42,7 @@ def test_each_counter_falls_back_on_its_own():
     details = {"inputDetails": {"cacheRead": 4, "cacheWrite": 9}, "outputDetails": {"reasoning": 0}}
     step = model("step", "g", "step", usage={"outputTokens": 3})
     session = session_of(ROOT, generation(10), step, model("a", "step", "inference", usage=details))
-    counters = "input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens"
-    assert [total(session, counter) for counter in counters] == [10, 3, 4, 0]
+    assert [total(session, counter) for counter in COUNTERS] == [10, 3, 4, 0]
 
 
 def test_a_generation_inside_a_tool_and_hidden_usage_count_on_their_own():

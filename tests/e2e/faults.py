@@ -6,6 +6,8 @@ import re
 
 from expectations import FIXTURES
 
+from builders import nested
+
 SECOND_TURN = json.loads((FIXTURES / "1.51.0" / "traces.json").read_bytes())[1]
 NUL, SURROGATE = "a\0b", "a\ud800b"
 BATCH = 200  # The worker sends this many nodes at a time, so a later fault would leave half a session.
@@ -14,10 +16,6 @@ BATCH = 200  # The worker sends this many nodes at a time, so a later fault woul
 def literal(text):
     """Stand for a JSON number that Python cannot write."""
     return f"<literal {text}>"
-
-
-def nested(depth):
-    return json.loads("[" * depth + "]" * depth)
 
 
 def noise(length):

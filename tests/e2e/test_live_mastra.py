@@ -26,7 +26,7 @@ def mastra(kitaru, tmp_path_factory):
         yield json.loads(ready.read_bytes())
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def connection(mastra):
     return {"MASTRA_API_URL": mastra["url"], "MASTRA_API_TOKEN": TOKEN}
 
@@ -56,14 +56,25 @@ def totals(session):
     }
 
 
-def test_a_connection_imports_every_trace_with_its_totals_and_skips_them_all_the_second_time(
-    kitaru, agent, mastra, connection
-):
+@pytest.fixture(scope="module")
+def pull(kitaru, connection):
+    """The README's command that imports through a connection, once that is set up."""
     (kitaru.folder / "schema.json").write_text(readme.connection_schema())
     kitaru.shell(readme.command("importer register mastra-api"))
     kitaru.shell(readme.command("connection create"), **connection)
-    pull = readme.command("session import", "--connection my-mastra")
+    return readme.command("session import", "--connection my-mastra")
 
+
+def test_a_query_narrows_an_import_through_a_connection(kitaru, agent, mastra, pull):
+    kitaru.shell(pull + """ --query '{"agent": "greeter", "tags": ["vip"]}'""", AGENT=agent)
+    wanted = [trace for trace in mastra["traces"] if "vip" in trace.get("tags", [])]
+    assert 0 < len(wanted) < TRACES
+    assert [each["external_id"] for each in kitaru.sessions(agent)] == trace_ids(wanted)
+
+
+def test_a_connection_imports_every_trace_with_its_totals_and_skips_them_all_the_second_time(
+    kitaru, agent, mastra, pull
+):
     assert counts(result(kitaru.shell(pull, AGENT=agent))["stats"]) == {"created": TRACES}
     assert [(each["external_id"], each["status"], totals(each)) for each in kitaru.sessions(agent)] == [
         (trace["traceId"], "completed", trace["totals"]) for trace in mastra["traces"]

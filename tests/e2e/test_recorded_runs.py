@@ -7,9 +7,10 @@ from functools import cache
 import pytest
 from expectations import FIXTURES, content, parsed_content, recorded
 
+from builders import COUNTERS
+
 VERSIONS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 SCENARIOS = [(version, name) for version in VERSIONS for name in recorded(version)]
-COUNTERS = ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")
 
 
 def payload(version, name):
