@@ -40,7 +40,7 @@ def test_parts_imported_side_by_side_give_every_session_once(kitaru, agent):
     parts = kitaru.shell(readme.command("importer.py split") + " --max-traces 10").stdout.split()
     printed = kitaru.shell(readme.command("xargs", "session import"), AGENT=agent).stdout
 
-    events = [json.loads(line) for line in printed.splitlines()]
-    assert len(parts) == 4
-    assert [counts(each["item"]["stats"]) for each in events if each["event"] == "terminal"] == [{"created": 10}] * 4
+    reports = [result(kitaru.shell(f"cat {part}.report")) for part in parts]
+    assert printed == ""
+    assert [counts(report["stats"]) for report in reports] == [{"created": 10}] * 4
     assert sorted(session["external_id"] for session in kitaru.sessions(agent)) == trace_ids
