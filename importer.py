@@ -1195,6 +1195,15 @@ def _is_filtered_key(key: str) -> bool:
     return "".join(_words(key)) in _FILTERED_KEYS
 
 
+def _bound_hidden_outputs(spans: list[_Span]) -> None:
+    """`hideOutput` leaves null even on finished steps, and replay would serve that null as a tool's result."""
+    holders = (_GENERATION, _STEP)
+    if all(span.output is None for span in spans) and any(span.ended and span.type in holders for span in spans):
+        for span in spans:
+            if span.role == _TOOL and span.status == "completed":
+                span.attributes["outputs_bounded"] = True
+
+
 def _find_answering_models(spans: list[_Span]) -> None:
     """After a fallback, older versions name the model that failed everywhere but in the step's metadata."""
     for span in reversed(spans):  # Steps before their generation.
@@ -1664,6 +1673,7 @@ def _external_id(source_id: str, namespace: str | None) -> str:
 
 def _session(tree: _Tree, trace_id: str, source_id: str, params: _Params) -> _Json:
     root, last = tree.segments[0], tree.segments[-1]
+    _bound_hidden_outputs(tree.spans)
     _find_answering_models(tree.spans)
     nodes = [_node(span, trace_id) for span in tree.spans]
     stack = _at(last.fields, "error", "stack")

@@ -118,3 +118,13 @@ def test_a_tool_value_that_lost_something_is_bounded(side, value):
 )
 def test_a_value_that_only_resembles_a_marker_is_not(value):
     assert node_of("tool_call", input=value, output=value).attributes == {}
+
+
+@pytest.mark.parametrize(
+    ("step", "attributes"),
+    [({}, {"outputs_bounded": True}), ({"output": {"toolCalls": []}}, {}), ({"end": None}, {})],
+    ids=["hidden", "shown", "no step has finished"],
+)
+def test_a_null_result_is_bounded_only_where_outputs_were_hidden(step, attributes):
+    nodes = nodes_of(span("root"), span("step", "root", "model_step", **step), span("tool", "step", "tool_call"))
+    assert nodes["tool"].attributes == attributes
