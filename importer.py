@@ -38,7 +38,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import accumulate, islice, repeat
+from itertools import accumulate, repeat
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -1942,12 +1942,23 @@ def _fetch_traces(given: Mapping[str, Any], connection: Mapping[str, str]) -> It
     pool = ThreadPoolExecutor(concurrency)
     try:
         jobs = (pool.submit(_fetch_trace, api, each, query.get("include_unfinished", False)) for each in trace_ids)
-        ahead = deque(islice(jobs, 2 * concurrency))
-        while ahead:
-            yield ahead.popleft().result()
-            ahead += islice(jobs, 1)
+        yield from (job.result() for job in _read_ahead(jobs, 2 * concurrency))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _read_ahead(items: Iterator[Any], distance: int) -> Iterator[Any]:
+    """Stay ahead of the consumer. If the source fails, pass on what it gave before passing on its error."""
+    ahead: deque[Any] = deque()
+    try:
+        for item in items:
+            ahead.append(item)
+            if len(ahead) == distance:
+                yield ahead.popleft()
+    except InvalidImport:
+        yield from ahead
+        raise
+    yield from ahead
 
 
 def _fetch_trace(api: _Api, trace_id: str, include_unfinished: bool) -> tuple[str, bytes | _Fault]:

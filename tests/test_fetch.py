@@ -191,6 +191,16 @@ def test_one_trace_that_cannot_be_fetched_is_a_failure_and_the_rest_go_on(stub, 
     assert named in errors["b"]
 
 
+def test_traces_listed_before_a_failing_page_still_arrive(stub):
+    stub.hold([trace("a"), trace("b")])
+    stub.script("", 200, {"spans": stub.rows, "pagination": {"hasMore": True}})
+    stub.script("", 400)
+    payloads = importer.fetch(SINCE)
+    assert [json.loads(next(payloads))["traceId"] for _ in "ab"] == ["a", "b"]
+    with pytest.raises(InvalidImport, match="page 2"):
+        next(payloads)
+
+
 def test_a_list_that_never_moves_on_is_refused(stub):
     stub.script("", 200, {"spans": [], "pagination": {"hasMore": True}}, times=3)
     with pytest.raises(InvalidImport, match="does not page"):
