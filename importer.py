@@ -506,6 +506,10 @@ def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT
     return _Fault(f"span {_quote(span_id)}, {field}: {problem}; {remedy}")
 
 
+def _kind_fault(span: _Span, field: str, value: object, expected: str) -> _Fault:
+    return _span_fault(span.id, field, f"{_quote(value)} is not {expected}")
+
+
 def _warn(span: _Span, text: str) -> None:
     span.warnings.append(f"span {_quote(span.id)}, {text}")
 
@@ -580,15 +584,7 @@ def _read_span(raw: _Json, trace_id: str) -> _Span:
     span.id, span.type, span.parent_id = fields.get("spanId"), fields.get("spanType"), fields.get("parentSpanId", "")
     span.name, span.metadata = fields.get("name", span.type), fields.get("metadata", {})
     span.attributes = attributes = {} if attributes is None else attributes
-    is_event = fields.get("isEvent", False)
-    if not (
-        type(span.id) is type(span.type) is type(span.name) is type(span.parent_id) is str
-        and 0 < len(span.id) <= _SURELY_SHORT_ID
-        and type(attributes) is type(span.metadata) is dict
-        and is_event in (False, True)
-        and fields.get("traceId", trace_id) == trace_id
-    ):
-        _check_fields(span, trace_id)
+    _check_fields(span, trace_id)
     span.started = _instant(span, "startedAt", started)
     span.ended = None if ended is None else _instant(span, "endedAt", ended)
     if span.ended and span.ended < span.started:
@@ -598,27 +594,30 @@ def _read_span(raw: _Json, trace_id: str) -> _Span:
     span.role = _ROLES.get(span.type)
     if span.type == "memory_operation" and fields.get("entityType") in _PROCESSOR_ENTITIES:
         span.role = _PROCESSOR
-    span.status = "completed" if span.ended or is_event else "in_progress"
+    span.status = "completed" if span.ended or fields.get("isEvent") else "in_progress"
     if "error" in fields:
         span.status, span.error = "failed", _error_message(fields["error"])
     return span
 
 
 def _check_fields(span: _Span, trace_id: str) -> None:
-    """Find out what is amiss with a span that failed the quick test."""
-    if problem := _id_problem(span.id):
+    is_plain_id = type(span.id) is str and 0 < len(span.id) <= _SURELY_SHORT_ID
+    if not is_plain_id and (problem := _id_problem(span.id)):
         raise _span_fault(span.name, "spanId", problem)
-    for field, value, is_right, expected in (
-        ("spanType", span.type, type(span.type) is str, "text"),
-        ("name", span.name, type(span.name) is str, "text"),
-        ("parentSpanId", span.parent_id, type(span.parent_id) is str, "an id"),
-        ("attributes", span.attributes, type(span.attributes) is dict, "an object"),
-        ("metadata", span.metadata, type(span.metadata) is dict, "an object"),
-        ("isEvent", span.fields.get("isEvent"), span.fields.get("isEvent") in (None, False, True), "true or false"),
-        ("traceId", span.fields.get("traceId"), span.fields.get("traceId") in (None, trace_id), "this trace's id"),
-    ):
-        if not is_right:
-            raise _span_fault(span.id, field, f"{_quote(value)} is not {expected}")
+    if type(span.type) is not str:
+        raise _kind_fault(span, "spanType", span.type, "text")
+    if type(span.name) is not str:
+        raise _kind_fault(span, "name", span.name, "text")
+    if type(span.parent_id) is not str:
+        raise _kind_fault(span, "parentSpanId", span.parent_id, "an id")
+    if type(span.attributes) is not dict:
+        raise _kind_fault(span, "attributes", span.attributes, "an object")
+    if type(span.metadata) is not dict:
+        raise _kind_fault(span, "metadata", span.metadata, "an object")
+    if span.fields.get("isEvent", False) not in (False, True):
+        raise _kind_fault(span, "isEvent", span.fields["isEvent"], "true or false")
+    if span.fields.get("traceId", trace_id) != trace_id:
+        raise _kind_fault(span, "traceId", span.fields["traceId"], "this trace's id")
 
 
 def _instant(span: _Span, field: str, text: Any) -> datetime:
@@ -1004,7 +1003,7 @@ def _counts(span: _Span, field: str) -> dict[str, int]:
     if type(usage) is not dict:
         if usage is None or type(usage) is str:
             return {}
-        raise _span_fault(span.id, f"attributes.{field}", f"{_quote(usage)} is not an object")
+        raise _kind_fault(span, f"attributes.{field}", usage, "an object")
     counts = {}
     for name, group, key in _COUNTERS:
         holder = usage.get(group) if group else usage
@@ -1245,7 +1244,7 @@ def _text_field(span: _Span, holder: _Json, field: str) -> str | None:
     value = holder.get(field)
     if value is None or type(value) is str:
         return value or None
-    raise _span_fault(span.id, field, f"{_quote(value)} is not text")
+    raise _kind_fault(span, field, value, "text")
 
 
 def _map_agent(span: _Span, node: _Json) -> None:
