@@ -893,6 +893,7 @@ _ABORTED, _TRIPPED = "The run was aborted", "A tripwire stopped the run"
 _BAD_FINISH_REASONS = {
     "error": "The model call failed",
     "aborted": _ABORTED,
+    "abort": _ABORTED,  # A durable agent's spelling.
     "tripwire": "An abort or a tripwire stopped the run",
 }
 _BAD_OUTCOMES = {"error": "The run failed", "abort": _ABORTED, "interrupted": _ABORTED, "blocked": _TRIPPED}
@@ -934,9 +935,20 @@ def _agent_failure(run: _Span, generation: _Span | None) -> str | None:
         if tripwire or _at(span.fields, "error", "name") == "TripWire":
             reason = _at(tripwire, "reason") or tripwire or span.error
             return f"{_TRIPPED}: {reason.strip()}" if type(reason) is str else _TRIPPED
-        if span.error and not run.ended:  # A run that ended by itself outlived the error.
+        if span.error and (not run.ended or _fails_ended_run(span, run)):
             return f"The processor {_quote(span.fields.get('entityId'))} failed: {span.error}"
+    if generation and generation.attributes.get("finishReason") == "error":
+        return generation.error or next((step.error for step in _members(generation, _STEP)[-1:]), None)
     return generation.error if generation and not run.ended else None
+
+
+def _fails_ended_run(processor: _Span, run: _Span) -> bool:
+    """Versions that write no `outcome` end a run as usual after its result's processor threw, then raise the error.
+
+    A run outlives the error of any other processor. So does a durable agent, whose output has no `files`.
+    """
+    is_durable = type(run.output) is dict and "files" not in run.output
+    return processor.name.startswith("output processor:") and "outcome" not in run.fields and not is_durable
 
 
 def _deciding_processors(run: _Span, generation: _Span | None) -> list[_Span]:
@@ -946,7 +958,10 @@ def _deciding_processors(run: _Span, generation: _Span | None) -> list[_Span]:
     if not finish_reason or str(finish_reason) in _BAD_FINISH_REASONS:
         holders += [generation] if generation else []
         holders += [step for step in _members(holders[-1], _STEP) if step.attributes.get("finishReason") != "retry"]
-    return [processor for holder in holders for processor in _members(holder, _PROCESSOR)]
+    processors = [processor for holder in holders for processor in _members(holder, _PROCESSOR)]
+    # Where steps are not exported, a retry shows only in that the same processor judged a later step.
+    verdicts = {each.name: each for each in processors if each.fields.get("entityType") == "output_step_processor"}
+    return [each for each in processors if verdicts.get(each.name, each) is each]
 
 
 # ---- 7. Tokens and cost ----------------------------------------------------------------------------------------------

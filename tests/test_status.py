@@ -4,10 +4,21 @@ from builders import model, nodes_of, resumption, session_of, span
 
 TRIPPED = "A tripwire stopped the run: rude"
 OPEN = span("root", end=None)
+ANSWERED = span("root", output={"text": "Hi", "files": []})
+DURABLE = span("root", output={"text": ""})
 
 
 def processor(parent, **fields):
     return span("guard", parent, "processor_run", entityId="guard", **fields)
+
+
+def throwing(name):
+    return span("guard", "root", "processor_run", name=name, entityId="guard", error={"message": "bug"})
+
+
+def verdict(start, **output):
+    fields = {"name": "output step processor: guard", "entityType": "output_step_processor", "output": output}
+    return span(f"verdict-{start}", "root", "processor_run", start, **fields)
 
 
 def workflow(status, **fields):
@@ -36,6 +47,23 @@ FAILURES = {
         TRIPPED,
     ),
     "throwing processor": ([OPEN, processor("root", error={"message": "bug"})], "The processor 'guard' failed: bug"),
+    "throwing processor of the result": (
+        [ANSWERED, throwing("output processor: guard")],
+        "The processor 'guard' failed: bug",
+    ),
+    "throwing processor of a hidden result": (
+        [span("root"), throwing("output processor: guard")],
+        "The processor 'guard' failed: bug",
+    ),
+    "durable abort": ([DURABLE, model("g", "root", "generation", finishReason="abort")], "The run was aborted"),
+    "durable model error": (
+        [DURABLE, model("g", "root", "generation", finishReason="error"), span("s", "g", "model_step", error="boom")],
+        "boom",
+    ),
+    "last retry's tripwire without steps": (
+        [ANSWERED, verdict(1, tripwire="no"), verdict(2, tripwire="rude")],
+        TRIPPED,
+    ),
     "canceled workflow": ([workflow("canceled")], "The workflow was canceled"),
     "workflow tripwire": ([workflow("tripwire"), span("s", "root", "workflow_step", error="rude")], TRIPPED),
     "failed resumption": ([span("root"), resumption("again", "root", error={"message": "boom"})], "boom"),
@@ -46,7 +74,10 @@ SUCCESSES = {
     "a tool's own data": [span("root"), span("tool", "root", "tool_call", output={"tripwire": "x"})],
     "a failed tool": [span("root"), span("tool", "root", "tool_call", error={"message": "boom"})],
     "a sub-agent's tripwire": [span("root"), span("sub", "root"), processor("sub", output={"tripwire": "rude"})],
-    "a processor error that the run outlived": [span("root"), processor("root", error={"message": "bug"})],
+    "a stream processor's error": [ANSWERED, throwing("output stream processor: guard")],
+    "a processor error that a durable agent outlived": [DURABLE, throwing("output processor: guard")],
+    "a processor error under a good outcome": [span("root", outcome="success"), throwing("output processor: guard")],
+    "a retried tripwire without steps": [ANSWERED, verdict(1, tripwire="vague"), verdict(2)],
     "a failed title": [
         span("root"),
         model("g", "root", "generation", finishReason="stop"),
