@@ -992,6 +992,9 @@ def _count_usage(trees: list[_Tree]) -> None:
         for segments in tree.runs:
             if len(segments) > 1 and segments[0].type == _AGENT:
                 _link_segments(segments, parts)
+    for span in parts:
+        if span.error and span.type == _GENERATION:
+            _drop_overcounted_total(span, parts)
     included = {part for own in parts.values() for part in own}
     for tree in trees:
         scopes = [_scope(span, parts) for span in tree.spans if span in parts and span not in included]
@@ -1052,7 +1055,7 @@ def _link_segments(segments: list[_Span], parts: _Parts) -> None:
     previous, last_call_counts = None, None
     for segment in segments:
         generation = _main_generation(segment)
-        steps = parts[generation] if generation else _members(segment, _STEP)
+        steps = parts[generation] if generation else _members(segment, _STEP) or _members(segment, _INFERENCE)
         steps = [step for step in steps if _step_counts(step, parts)]
         # After an approval, the first step repeats the suspended call without making it.
         if steps and "messageId" not in steps[0].attributes and _step_counts(steps[0], parts) == last_call_counts:
@@ -1064,6 +1067,13 @@ def _link_segments(segments: list[_Span], parts: _Parts) -> None:
         if generation and previous and not previous.tokens and previous.cost is None:
             parts[generation].append(previous)
         previous = generation or previous
+
+
+def _drop_overcounted_total(generation: _Span, parts: _Parts) -> None:
+    """When a step fails before its call, newer versions add the previous call to the total a second time."""
+    calls = [counts for step in parts[generation] if step.type != _GENERATION and (counts := _step_counts(step, parts))]
+    if calls and generation.tokens == _add_counts([*calls, calls[-1]]):
+        generation.tokens = {}
 
 
 def _step_counts(step: _Span, parts: _Parts) -> dict[str, int]:

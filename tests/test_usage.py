@@ -99,6 +99,20 @@ def test_a_repeated_step_counts_once_where_generations_were_excluded():
     assert tokens(*spans) == {"a": 20}
 
 
+def test_a_repeated_call_counts_once_where_steps_were_excluded_too():
+    calls = [model(name, parent, "inference", 20) for name, parent in (("a", "root"), ("repeat", "again"))]
+    assert tokens(resumption("again", "root"), *calls) == {"a": 20}
+
+
+@pytest.mark.parametrize(
+    ("count", "error", "remainder"),
+    [(50, "a processor threw", {}), (51, "a processor threw", {"g": 21}), (50, None, {"g": 20})],
+)
+def test_a_failed_generation_does_not_count_its_last_call_twice(count, error, remainder):
+    spans = generation(count) | {"error": error}, *call("a", "g", 10), *call("b", "g", 20, start=1)
+    assert tokens(*spans) == {"a": 10, "b": 20} | remainder
+
+
 def test_a_cumulative_cost_covers_the_suspended_segment():
     spans = generation(), *call("a", "g"), resumption("again", "g"), generation(9, 0.3, "h", "again"), *call("b", "h")
     assert costs(*spans) == {"root": "0.3"}
