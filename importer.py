@@ -365,7 +365,7 @@ def _decode(payload: _Payload, item: _Item) -> tuple[Any, bool]:
 def _decoding_fault(payload: _Payload, item: _Item, error: ValueError | RecursionError) -> _Fault:
     for start, kind in _WRONG_FILE_STARTS.items():
         if payload.data.startswith(start, item.start):
-            return _NoTrace(f"this is {kind}, not a JSON trace; {_GET_FULL_TRACE}")
+            return _NoTrace(f"this is {kind}, not a JSON trace{_lost_traces(payload, item, own=0)}; {_GET_FULL_TRACE}")
     offset, remedy = 0, "remove that value from the trace"
     if isinstance(error, RecursionError):
         problem = f"a value is nested more than {_MAX_NESTING} deep in the item"
@@ -377,11 +377,16 @@ def _decoding_fault(payload: _Payload, item: _Item, error: ValueError | Recursio
         offset, problem, remedy = error.start, "the text is cut or is not UTF-8", "export it again and save it as UTF-8"
     else:
         problem = "a number has more than 4300 digits in the item"
-    place = payload.locate(item.start + offset)
-    if not item.whole and payload.data.count(b'"spans"', item.start, item.end) > 1:
-        place += f", and the traces after it, up to {payload.locate(item.end)}, cannot be read"
+    place = payload.locate(item.start + offset) + _lost_traces(payload, item, own=1)
     fault = _Fault if payload.data.find(b'"traceId"', item.start, item.end) >= 0 else _NoTrace
     return fault(f"{problem} at {place}; {remedy}")
+
+
+def _lost_traces(payload: _Payload, item: _Item, own: int) -> str:
+    """Say so if a broken item runs over more traces than its `own`."""
+    if item.whole or payload.data.count(b'"spans"', item.start, item.end) <= own:
+        return ""
+    return f", and the traces after it, up to {payload.locate(item.end)}, cannot be read"
 
 
 def _unwrap(value: Any) -> _Json:

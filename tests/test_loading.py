@@ -77,6 +77,12 @@ def test_an_item_that_is_no_trace_fails_alone(item, layout):
     assert (ids(sessions), failure.line) == (["a", "c"], 2)
 
 
+def test_an_error_page_that_takes_the_rest_of_its_line_says_so():
+    sessions, (failure,) = run_import(f"{A}<html>502</html>{C}")
+    assert ids(sessions) == ["a"]
+    assert "HTML page, not a JSON trace, and the traces after it, up to line 1" in failure.error
+
+
 def test_an_array_cut_anywhere_keeps_the_traces_before_the_cut_and_says_where():
     whole = f"[\n{A},\n{B}]"
     for length in range(len(A) + 2, len(whole)):
