@@ -458,15 +458,20 @@ _CREDENTIAL_STEM = (  # Anywhere in a key, once its case and punctuation are gon
 )
 _CREDENTIAL_WORDS = frozenset("auth oauth authentication creds pass pat dsn otp".split())
 _HARMLESS_LAST_WORDS = frozenset(  # As in tokenCount and authMethod.
-    "count limit usage budget cost rate type provider method mode consent scope name at ttl".split()
+    "count limit usage budget cost rate balance type provider method mode status consent scope name at ttl".split()
 )
-_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey. A key of any other kind may be a vendor's.
+_PROVIDER_STATISTICS = r"^(?=.*rate ?limit).*tokens|tokens details$"  # From responses, which Mastra puts in metadata.
+_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and keyPoints. A key of any other kind may be a vendor's.
     "cache idempotency partition sort primary foreign public object routing tenant project issue translation "
-    "feature".split()
+    "feature flag prompt template workflow experiment list file locale id points facts findings terms topics".split()
 )
 _WORDS_THAT_NAME_NO_KEY = frozenset("monkey donkey turkey hotkey hockey whiskey".split())
 _BEARER = ("Bearer ", "bearer ")
 _URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
+_ENTRY_IN_URL = r"[?&;](?P<key>[\w.-]++)=(?P<value>[^&;#\s\"\\]++)"
+_ENTRY_IN_JSON = r'"(?P<key>[\w. -]++)"\s*+:\s*+"(?P<value>(?:[^"\\]++|\\.)++)'
+_WORKFLOW_SPANS = (_WORKFLOW, "workflow_step")
+_CALL_OPTIONS = ("requestContext", "providerOptions", "modelSettings")
 
 
 class _Span:
@@ -674,35 +679,73 @@ def _words(key: str) -> list[str]:
 @lru_cache(maxsize=2**12)
 def _names_credential(key: str) -> bool:
     words = _words(key)
-    if not words or words[-1] in _HARMLESS_LAST_WORDS:
+    subject = words[: words.index("by", 1)] if "by" in words[1:] else words  # As in secretsByName.
+    if not words or subject[-1] in _HARMLESS_LAST_WORDS or re.search(_PROVIDER_STATISTICS, " ".join(words)):
         return False
     if re.search(_CREDENTIAL_STEM, "".join(words)) or _CREDENTIAL_WORDS.intersection(words):
         return True
+    if words[0] in ("key", "keys"):
+        return words[-1] not in _HARMLESS_KINDS_OF_KEY
     phrase = " ".join(word for word in words if word.removesuffix("s") not in _WORDS_THAT_NAME_NO_KEY)
-    kinds_of_key = re.findall(r"\b([a-z\d]+?) ?keys?\b", phrase)
-    return words in (["key"], ["keys"]) or not _HARMLESS_KINDS_OF_KEY.issuperset(kinds_of_key)
+    return not _HARMLESS_KINDS_OF_KEY.issuperset(re.findall(r"\b([a-z\d]+?) ?keys?\b", phrase))
 
 
-def _is_harmless(key: str, value: Any) -> bool:
-    """Tell a flag or a count of tokens from a credential."""
-    if value is None or type(value) is bool:
-        return True
+def _is_credential(key: Any, value: Any) -> bool:
+    """A flag or a count of tokens is none, whatever its key."""
+    if type(key) is not str or not _names_credential(key) or value is None or type(value) is bool:
+        return False
     counts = value.values() if type(value) is dict else [value]
     names_count = re.search(r"tokens\b|max ?token\b", " ".join(_words(key)))
-    return bool(names_count) and all(re.fullmatch(r"-?[\d.]+", str(n)) for n in counts)
+    return not (names_count and all(re.fullmatch(r"-?[\d.]+", str(n)) for n in counts))
 
 
 def _mask_credentials(value: Any) -> Any:
     """Mask in place, and return the value."""
+    if type(value) is str:
+        return _mask_text(value)
     if type(value) is dict:
+        if "value" in value and _is_credential(value.get("name", value.get("key")), value["value"]):
+            value["value"] = _MASK
         for key, member in value.items():
-            is_credential = _names_credential(key) and not _is_harmless(key, member)
-            value[key] = _MASK if is_credential else _mask_credentials(member)
-    elif type(value) is str:
-        return _MASK if value.startswith(_BEARER) or ("@" in value and re.match(_URL_WITH_PASSWORD, value)) else value
+            value[key] = _MASK if _names_credential(key) and _is_credential(key, member) else _mask_credentials(member)
     elif type(value) is list:
+        for entry in value:  # Headers come as [key, value], and Mastra writes a Map's entries as [type, key, value].
+            if type(entry) is list and len(entry) in (2, 3) and _is_credential(*entry[-2:]):
+                entry[-1] = _MASK
         value[:] = map(_mask_credentials, value)
     return value
+
+
+def _mask_text(text: str) -> str:
+    if text.startswith(_BEARER) or ("@" in text and re.match(_URL_WITH_PASSWORD, text)):
+        return _MASK
+    if '"' in text:
+        text = re.sub(_ENTRY_IN_JSON, _mask_entry, text)
+    return re.sub(_ENTRY_IN_URL, _mask_entry, text) if "://" in text else text
+
+
+def _mask_entry(entry: re.Match[str]) -> str:
+    is_credential = _is_credential(entry["key"], entry["value"])
+    return entry[0].removesuffix(entry["value"]) + _MASK if is_credential else entry[0]
+
+
+def _mask_parameters(parameters: Any) -> None:
+    if headers := _at(_mask_credentials(parameters), "headers"):
+        parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
+
+
+def _mask_call_options(options: _Json) -> None:
+    """With `includeInternalSpans`, Mastra's own workflows pass a call's options along, and whole spans within them."""
+    pending: list[Any] = [options]
+    for holder in pending:
+        if type(holder) is dict:
+            _mask_credentials(holder.get("requestContext"))
+            _mask_credentials(holder.get("providerOptions"))
+            _mask_parameters(holder.get("modelSettings"))
+            if "traceId" in holder:
+                _mask_credentials(holder.get("metadata"))
+                _mask_parameters(_at(holder, "attributes", "parameters"))
+        pending += gc.get_referents(holder)
 
 
 def _mask_spans(spans: Iterable[_Span]) -> None:
@@ -714,9 +757,12 @@ def _mask_spans(spans: Iterable[_Span]) -> None:
             context = span.fields["requestContext"] = _mask_credentials(span.fields["requestContext"])
         if "providerOptions" in span.attributes:
             _mask_credentials(span.attributes["providerOptions"])
-        parameters = span.attributes.get("parameters")
-        if parameters and (headers := _at(_mask_credentials(parameters), "headers")):
-            parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
+        if parameters := span.attributes.get("parameters"):
+            _mask_parameters(parameters)
+        if span.type in _WORKFLOW_SPANS:
+            for value in (span.input, span.output):
+                if type(value) is dict and not value.keys().isdisjoint(_CALL_OPTIONS):
+                    _mask_call_options(value)
 
 
 # ---- 5. Tree building ------------------------------------------------------------------------------------------------

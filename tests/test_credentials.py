@@ -5,9 +5,11 @@ from builders import model, nodes_of, session_of, span
 CREDENTIAL_KEYS = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY stripeKey key accessToken ACCESSTOKEN tokens
     refresh_token mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase
     Set-Cookie Authorization authorisation Helicone-Auth jwt bearer credentials privateKey OPENAI_KEY_PROD openaiKeyV2
-    OPENAIKEY signingkey dbpwd basicauth connStr"""
+    OPENAIKEY signingkey dbpwd basicauth connStr
+    apiKeysByProvider secretsByName createdByToken KEY_OPENAI key_prod key1"""
 HARMLESS_KEYS = """tenant author authority keyword keyPoints monkey promptCacheKey tenantKey tokenizer tokenUsage
-    secretary passenger passRate authMethod cookieConsent userId"""
+    secretary passenger passRate authMethod cookieConsent userId authStatus tokenBalance promptKey tokenUsageByModel
+    promptTokensDetails anthropic-ratelimit-tokens-reset x-ratelimit-reset-tokens"""
 
 
 def kept(value):
@@ -47,5 +49,44 @@ def test_every_provider_header_is_masked():
     assert node.model_params == node.attributes["parameters"] == {"headers": {"x-org": "[REDACTED]"}}
 
 
-def test_inputs_stay_as_exported():
-    assert session_of(span("root", input={"token": "USDC"})).inputs == {"token": "USDC"}
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda key, value: [[key, value]],
+        lambda key, value: {"__type": "Map", "__map_entries": [["string", key, value]]},
+        lambda key, value: [{"name": key, "value": value}],
+        lambda key, value: f'{{"a": "\\"", "b": {{"{key}": "{value}", "n": 1.50}}}}',
+        lambda key, value: f"https://example.com/mcp?page=2&{key}={value}#top",
+        lambda key, value: f'{{"url": "https://example.com?{key}={value}"}}',
+    ],
+    ids=["pairs", "Map", "name and value", "JSON text", "URL", "URL in JSON text"],
+)
+def test_a_key_is_found_however_its_entry_is_laid_out(layout):
+    assert kept({"config": layout("x-api-key", "s3")}) == [{"config": layout("x-api-key", "[REDACTED]")}] * 5
+    assert kept({"config": layout("tenant", "acme")}) == [{"config": layout("tenant", "acme")}] * 5
+
+
+def test_a_list_of_words_is_not_taken_for_an_entry():
+    assert kept({"fields": ["password", "email"]})[0] == {"fields": ["password", "email"]}
+
+
+def test_the_options_that_mastras_own_workflows_pass_along_are_masked():
+    def options(secret):
+        context, settings = {"openaiApiKey": secret, "tenant": "acme"}, {"headers": {"x-org": secret}}
+        parent = {
+            "traceId": "t",
+            "requestContext": context,
+            "metadata": context,
+            "attributes": {"parameters": settings},
+        }
+        copies = {"requestContext": context, "providerOptions": context, "modelSettings": settings}
+        return copies | {"spans": [parent], "args": {"token": "USDC"}}
+
+    step = nodes_of(span("root"), span("s", "root", "workflow_step", input=options("s3"), output=options("s3")))["s"]
+    assert step.inputs == step.outputs == options("[REDACTED]")
+
+
+@pytest.mark.parametrize("kind", ["agent_run", "workflow_run"])
+def test_inputs_stay_as_exported(kind):
+    value = {"token": "USDC", "metadata": {"key": "a"}}
+    assert session_of(span("root", kind=kind, input=value)).inputs == value
