@@ -450,29 +450,6 @@ _ROLES = {  # The span types that rules speak of. A span of any other type only 
 }
 _PROCESSOR_ENTITIES = ("input_processor", "input_step_processor", "output_processor", "output_step_processor")
 
-_MASK = "[REDACTED]"
-_WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
-_CREDENTIAL_STEM = (  # Anywhere in a key, once its case and punctuation are gone.
-    r"token(?!i[sz])|secret(?!ar)|pass(word|wd|phrase|code)|pwd|cookie|credential|authori[sz]ation|bearer|jwt"
-    r"|conn(ection)?str|(api|access|private)key|(auth|dbpass)$"
-)
-_CREDENTIAL_WORDS = frozenset("auth oauth authentication creds pass pat dsn otp".split())
-_HARMLESS_LAST_WORDS = frozenset(  # As in tokenCount and authMethod.
-    "count limit usage budget cost rate balance type provider method mode status consent scope name at ttl".split()
-)
-_PROVIDER_STATISTICS = r"^(?=.*rate ?limit).*tokens|tokens details$"  # From responses, which Mastra puts in metadata.
-_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and keyPoints. A key of any other kind may be a vendor's.
-    "cache idempotency partition sort primary foreign public object routing tenant project issue translation "
-    "feature flag prompt template workflow experiment list file locale id points facts findings terms topics".split()
-)
-_WORDS_THAT_NAME_NO_KEY = frozenset("monkey donkey turkey hotkey hockey whiskey".split())
-_BEARER = ("Bearer ", "bearer ")
-_URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
-_ENTRY_IN_URL = r"[?&;](?P<key>[\w.-]++)=(?P<value>[^&;#\s\"\\]++)"
-_ENTRY_IN_JSON = r'"(?P<key>[\w. -]++)"\s*+:\s*+"(?P<value>(?:[^"\\]++|\\.)++)'
-_WORKFLOW_SPANS = (_WORKFLOW, "workflow_step")
-_CALL_OPTIONS = ("requestContext", "providerOptions", "modelSettings")
-
 
 class _Span:
     """A checked span. Links point only downwards, so that a trace is freed without the cycle collector."""
@@ -581,7 +558,6 @@ def _read_spans(trace: _Json, trace_id: str, needs_repair: bool) -> dict[str, _S
         span = read(raw, trace_id)
         if spans.setdefault(span.id, span) is not span:
             raise _span_fault(span.id, "spanId", "two spans have this id", "keep only the later of the two rows")
-    _mask_spans(spans.values())
     return spans
 
 
@@ -670,6 +646,33 @@ def _storable(value: Any) -> Any:
             new_key += f"#{number}"
         copy[new_key] = copy.pop(key)
     return copy
+
+
+# ---- 5. Credentials --------------------------------------------------------------------------------------------------
+# Mastra copies a call's context and settings onto its spans, secrets included.
+
+_MASK = "[REDACTED]"
+_WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
+_CREDENTIAL_STEM = (  # Anywhere in a key, once its case and punctuation are gone.
+    r"token(?!i[sz])|secret(?!ar)|pass(word|wd|phrase|code)|pwd|cookie|credential|authori[sz]ation|bearer|jwt"
+    r"|conn(ection)?str|(api|access|private)key|(auth|dbpass)$"
+)
+_CREDENTIAL_WORDS = frozenset("auth oauth authentication creds pass pat dsn otp".split())
+_HARMLESS_LAST_WORDS = frozenset(  # As in tokenCount and authMethod.
+    "count limit usage budget cost rate balance type provider method mode status consent scope name at ttl".split()
+)
+_PROVIDER_STATISTICS = r"^(?=.*rate ?limit).*tokens|tokens details$"  # From responses, which Mastra puts in metadata.
+_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and keyPoints. A key of any other kind may be a vendor's.
+    "cache idempotency partition sort primary foreign public object routing tenant project issue translation "
+    "feature flag prompt template workflow experiment list file locale id points facts findings terms topics".split()
+)
+_WORDS_THAT_NAME_NO_KEY = frozenset("monkey donkey turkey hotkey hockey whiskey".split())
+_BEARER = ("Bearer ", "bearer ")
+_URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
+_ENTRY_IN_URL = r"[?&;](?P<key>[\w.-]++)=(?P<value>[^&;#\s\"\\]++)"
+_ENTRY_IN_JSON = r'"(?P<key>[\w. -]++)"\s*+:\s*+"(?P<value>(?:[^"\\]++|\\.)++)'
+_WORKFLOW_SPANS = (_WORKFLOW, "workflow_step")
+_CALL_OPTIONS = ("requestContext", "providerOptions", "modelSettings")
 
 
 def _words(key: str) -> list[str]:
@@ -765,7 +768,7 @@ def _mask_spans(spans: Iterable[_Span]) -> None:
                     _mask_call_options(value)
 
 
-# ---- 5. Tree building ------------------------------------------------------------------------------------------------
+# ---- 6. Tree building ------------------------------------------------------------------------------------------------
 
 _IN_ORDER = operator.attrgetter("order")
 
@@ -937,7 +940,7 @@ def _main_generation(run: _Span) -> _Span | None:
     return min(_members(run, _GENERATION), key=_IN_ORDER, default=None) if run.type == _AGENT else None
 
 
-# ---- 6. Status -------------------------------------------------------------------------------------------------------
+# ---- 7. Status -------------------------------------------------------------------------------------------------------
 # Most bad endings leave no `error` on the run, and each Mastra version marks them in another place.
 
 _ABORTED, _TRIPPED = "The run was aborted", "A tripwire stopped the run"
@@ -1015,7 +1018,7 @@ def _deciding_processors(run: _Span, generation: _Span | None) -> list[_Span]:
     return [each for each in processors if verdicts.get(each.name, each) is each]
 
 
-# ---- 7. Tokens and cost ----------------------------------------------------------------------------------------------
+# ---- 8. Tokens and cost ----------------------------------------------------------------------------------------------
 # Mastra repeats usage on the inference, its step and their generation, while Kitaru adds up all nodes. So each
 # total keeps only what its parts do not cover.
 
@@ -1218,7 +1221,7 @@ def _costs_on_calls(scope: list[_Span], total: Decimal) -> dict[_Span, Decimal |
     return costs if _add_costs(costs.values()) == total else {}
 
 
-# ---- 8. Node mapping -------------------------------------------------------------------------------------------------
+# ---- 9. Node mapping -------------------------------------------------------------------------------------------------
 
 _CUT_STRING_END = "…[truncated]"
 _LOSS_MARKER = (  # What Mastra leaves in place of a whole value.
@@ -1430,7 +1433,7 @@ _ROLE_MAPPERS: dict[str, Callable[[_Span, _Json], None]] = {
     **dict.fromkeys(_MODEL_SPANS, _map_model),
 }
 
-# ---- 9. Replay -------------------------------------------------------------------------------------------------------
+# ---- 10. Replay ------------------------------------------------------------------------------------------------------
 
 _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a replay, and the text for people.
     "not_declared": "history-only memory is not declared",
@@ -1589,7 +1592,7 @@ def _add_replay(session: _Json, tree: _Tree, declared: bool) -> None:
         session["input_text_selector"] = "/supplied_messages" + session["input_text_selector"]
 
 
-# ---- 10. parse -------------------------------------------------------------------------------------------------------
+# ---- 11. parse -------------------------------------------------------------------------------------------------------
 
 _FETCH_ERROR_KEY = "fetchError"  # A fetcher cannot yield a failure, so it yields a trace id with this key instead.
 
@@ -1712,7 +1715,9 @@ def _comparable(trace: _Json) -> list[str]:
 
 
 def _read_trees(trace: _Json, trace_id: str, needs_repair: bool, reattach: bool) -> list[_Tree]:
-    trees = _build_trees(_read_spans(trace, trace_id, needs_repair), reattach)
+    spans = _read_spans(trace, trace_id, needs_repair)
+    _mask_spans(spans.values())
+    trees = _build_trees(spans, reattach)
     for tree in trees:
         for segments in tree.runs:
             for run in segments:
@@ -1781,7 +1786,7 @@ def _session(tree: _Tree, trace_id: str, source_id: str, params: _Params) -> _Js
     return session
 
 
-# ---- 11. HTTP fetch --------------------------------------------------------------------------------------------------
+# ---- 12. HTTP fetch --------------------------------------------------------------------------------------------------
 
 _TIMEOUT_SECONDS = 30
 _RETRY_DELAYS = (0.25, 0.5, 1, 2)
@@ -2061,7 +2066,7 @@ def _is_unfinished(trace: _Json, trace_id: str) -> bool:
     return any(tree.segments[-1].status == "in_progress" for tree in trees)
 
 
-# ---- 12. Command line ------------------------------------------------------------------------------------------------
+# ---- 13. Command line ------------------------------------------------------------------------------------------------
 
 _UPLOAD_LIMIT_BYTES = 100 * _MIB
 # A part of this size takes a worker a minute or so, well within Kitaru's 600 s even beside other parts.
