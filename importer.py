@@ -1493,11 +1493,20 @@ def _replay_reasons(tree: _Tree, context: _Span | None, declared: bool) -> list[
         "no_thread": not _thread_id(root),
         "outputs_hidden": last.status == "completed" and last.output is None,
         "no_single_context": not context,
+        "prompt_rewritten": context and _lacks_system_message(context, root),
         "working_memory": type(tools) is list and "updateWorkingMemory" in tools,
     }
     found: set[str | None] = {code for code, holds in checks.items() if holds}
     found.update(_span_reasons(tree.spans), _context_reasons(context) if context else ())
     return [code for code in _REPLAY_REASONS if code in found]
+
+
+def _lacks_system_message(context: _Span, root: _Span) -> bool:
+    """Core 1.10 leaves a call's own `system` option out of the context, while the run's processors show it."""
+    for processor in _members(root, _PROCESSOR):
+        if type(shown := _at(processor.output, "messageList", "systemMessages")) is list:
+            return len(shown) > sum(_at(message, "role") == "system" for message in context.input["messages"])
+    return False
 
 
 def _span_reasons(spans: list[_Span]) -> Iterator[str | None]:

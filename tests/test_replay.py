@@ -113,3 +113,10 @@ def test_all_reasons_are_listed():
 )
 def test_what_leaves_the_context_whole_does_not_block_replay(more, changes):
     assert turn(*more, **changes).metadata["mastra"]["replay"]["reasons"] == []
+
+
+@pytest.mark.parametrize(("shown", "reasons"), [(1, []), (2, ["the prompt was rewritten before the model saw it"])])
+def test_a_system_message_that_only_the_history_processor_shows_blocks_replay(shown, reasons):
+    recall = processor("message-history", output={"messageList": {"systemMessages": [SYSTEM] * shown}})
+    session = turn(recall | {"parentSpanId": "root"})
+    assert session.metadata["mastra"]["replay"]["reasons"] == reasons
