@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # One set of environments for each interpreter, so that `make test PYTHON=python3.13` runs on that one.
-VENVS := .venvs/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+VENVS := .venvs/$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
 MASTRA_VERSIONS := 1.51.0 1.85.0
 
 .PHONY: test lint e2e package fixtures bench bench-import needs-node

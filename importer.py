@@ -16,6 +16,12 @@ library. The sections follow the path of one trace, and each calls only those ab
 
 from __future__ import annotations
 
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    print("The Mastra importer needs Python 3.11 or later; run it with a newer interpreter.", file=sys.stderr)
+    sys.exit(2)
+
 import codecs
 import gc
 import heapq
@@ -27,7 +33,6 @@ import os
 import re
 import reprlib
 import signal
-import sys
 import time
 import unicodedata
 from argparse import ArgumentParser, Namespace
@@ -163,17 +168,17 @@ def _node_record(node: _Json) -> _Record:
 # item lies, without decoding those that are laid out as Mastra writes them.
 
 _NEXT_IN_ARRAY = re.compile(rb"[ \t\r\n,]*+(.)")
-_NEXT_AT_TOP = re.compile(rb"(?:[ \t\r\n,\]]++|\[\s*\]|\xef\xbb\xbf)*+(.)")  # Joined files bring their BOMs along.
+_NEXT_AT_TOP = re.compile(rb"(?>(?:[ \t\r\n,\]]+|\[\s*\]|\xef\xbb\xbf)*)(.)")  # Joined files keep their BOMs.
 _TRACE_HEAD = re.compile(  # A trace up to its spans, perhaps wrapped. The group is its id, if that comes first.
     rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w.:/-]{1,200})"\s*,\s*)?"spans"'
 )
 _SPANS_KEY = re.compile(rb'"spans"')
 _START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
 # Passes over text and strings to a closing bracket, or to a run of opening ones, which is the group.
-_NEXT_BRACKETS = re.compile(rb'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[{]+)|[\]}])')
+_NEXT_BRACKETS = re.compile(rb'(?>(?:[^][{}"]+|"(?>(?:[^"\\]+|\\.)*)")*)(?:([\[{]+)|[\]}])')
 # A line that is not indented, or that begins a compact trace: where reading goes on after broken JSON.
 _LINE_OF_NEW_ITEM = re.compile(rb'\n(?=[^\s,\]}]|[ \t]+\{"(?:traceId|data|trace)"|\Z)')
-_ESCAPES = re.compile(rb'\\(?:\\|"(?:[^"]*+(?<=[^\\]\\)")*+)')  # A backslash, or a stretch between escaped quotes.
+_ESCAPES = re.compile(rb'\\(?:\\|"(?>(?:[^"]*+(?<=[^\\]\\)")*))')  # A backslash, or text between escaped quotes.
 _BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
 _ALL_BUT_BRACES_AND_QUOTES = bytes(set(range(256)) - set(b'{}"'))
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
@@ -670,7 +675,7 @@ _WORDS_THAT_NAME_NO_KEY = frozenset("monkey donkey turkey hotkey hockey whiskey"
 _BEARER = ("Bearer ", "bearer ")
 _URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
 _ENTRY_IN_URL = r"[?&;](?P<key>[\w.-]++)=(?P<value>[^&;#\s\"\\]++)"
-_ENTRY_IN_JSON = r'"(?P<key>[\w. -]++)"\s*+:\s*+"(?P<value>(?:[^"\\]++|\\.)++)'
+_ENTRY_IN_JSON = r'"(?P<key>[\w. -]++)"\s*+:\s*+"(?P<value>(?>(?:[^"\\]+|\\.)+))'
 _WORKFLOW_SPANS = (_WORKFLOW, "workflow_step")
 _CALL_OPTIONS = ("requestContext", "providerOptions", "modelSettings")
 

@@ -154,3 +154,10 @@ def test_split_changes_no_session_and_overwrites_nothing(cli, tmp_path):
     status, _, errors = cli("split", "other", "--out", "parts", other=trace("a"))
     assert (status, (tmp_path / "parts" / "part-0001.jsonl").read_bytes()) == (2, part)
     assert "already holds parts" in errors
+
+
+def test_an_older_python_gets_one_sentence():
+    pretend = "import runpy, sys; sys.version_info = (3, 10, 13); runpy.run_path('importer.py', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", pretend], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "Python 3.11 or later" in done.stderr

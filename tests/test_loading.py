@@ -149,3 +149,9 @@ def test_a_trace_inside_a_tool_result_is_data_and_never_a_session(decoy):
     sessions, failures = run_import([outer, trace("z")])
     assert (ids(sessions), failures) == (["outer", "z"], [])
     assert sessions[0].outputs == output
+
+
+def test_escaped_quotes_do_not_hide_the_end_of_a_line():
+    lines = [json.dumps(trace(name, span("root", input='say "hi"'))) for name in "ab"]
+    sessions, failures = run_import("\n".join(lines))
+    assert ([session.inputs for session in sessions], failures) == (['say "hi"'] * 2, [])
