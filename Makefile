@@ -1,9 +1,12 @@
 PYTHON ?= python3
 # One set of environments for each interpreter, so that `make test PYTHON=python3.13` runs on that one.
 VENVS := .venvs/$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
-MASTRA_VERSIONS := 1.51.0 1.85.0
+MASTRA_VERSIONS := 1.10.0 1.51.0 1.85.0
+# The versions that also run as servers. The recorder and the servers share one install of each.
+APP_VERSIONS := 1.51.0 1.85.0
+APP_INSTALLS := $(APP_VERSIONS:%=fixtures/recorder/%/node_modules/installed)
 
-.PHONY: test lint e2e package fixtures bench bench-import needs-node
+.PHONY: test lint e2e live package fixtures bench bench-import needs-node
 
 test: $(VENVS)/test/installed
 	$(VENVS)/test/bin/python -m pytest tests
@@ -13,8 +16,11 @@ lint: $(VENVS)/lint/installed
 	$(VENVS)/lint/bin/ruff format --check .
 	$(VENVS)/lint/bin/mypy --strict importer.py
 
-e2e: tests/e2e/mastra_server/node_modules/installed fixtures/recorder/1.51.0/node_modules/installed $(VENVS)/e2e/installed
+e2e: $(APP_INSTALLS) $(VENVS)/e2e/installed
 	$(VENVS)/e2e/bin/python -m pytest tests/e2e tests/test_kitaru.py
+
+live: $(APP_INSTALLS) $(VENVS)/e2e/installed
+	$(VENVS)/e2e/bin/python -m pytest tests/live
 
 package:
 	PYTHON='$(PYTHON)' bash .packaging/check
