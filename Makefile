@@ -27,6 +27,7 @@ package:
 
 fixtures: $(MASTRA_VERSIONS:%=fixtures/recorder/%/node_modules/installed)
 	for version in $(MASTRA_VERSIONS); do node fixtures/recorder/record.mjs $$version || exit; done
+	for version in $(APP_VERSIONS); do node fixtures/recorder/app/record.mjs $$version || exit; done
 
 bench: $(VENVS)/bench/installed
 	PYTHONPATH=.:tests $(VENVS)/bench/bin/python tests/bench/run.py
