@@ -6,18 +6,51 @@
 """Import Mastra agent traces as Kitaru sessions.
 
 `parse(payload, params)` turns `getTrace` responses into sessions and failures, and never touches the network.
-`fetch(query)` pulls such responses from a Mastra server, `importer` holds both, and `main` is the command line.
-Kitaru never updates an imported session, so a trace is checked in full before any part of it is yielded, and a
-bad trace costs that trace alone.
+`fetch(query)` pulls such responses from a Mastra server, and `importer` holds both. `evaluate(view)` reports a
+session's Mastra scores to Kitaru, and `main` is the command line. Kitaru never updates an imported session, so a
+trace is checked in full before any part of it is yielded, and a bad trace costs that trace alone.
 
 Kitaru loads this file by itself, under a module name of its own: it needs no sibling file and only the standard
-library. The sections follow the path of one trace, and each calls only those above it.
+library. Each section calls only those above it, returns its result, and edits no earlier result. `_convert_trace`
+shows the whole path of one trace.
+
+     1. Limits and params   params -> checked params; the error types
+     2. Load                bytes -> raw traces, in order, each once
+     3. Credentials         a raw trace -> one without secrets
+     4. Clean               raw copies of a trace -> one that is safe to store
+     5. Spans and rows      a clean trace -> checked spans, metrics, scores and feedback
+     6. Tree                spans -> one tree for each invocation
+     7. Status              a tree -> each span's status and error
+     8. Usage               a tree and metrics -> each span's own tokens and cost, and which inferences are calls
+     9. Loss markers        a value -> whether it was cut or redacted
+    10. Nodes               a tree with its statuses and usage -> nodes
+    11. Replay              a tree -> the reasons against a replay, and the envelope
+    12. Sessions            all the above -> sessions and failures
+    13. Kitaru              `parse` and `evaluate`, in Kitaru's classes or ours
+    14. HTTP                a path -> a response, through outages
+    15. Mastra's routes     a window -> trace ids; a trace id -> its spans and rows
+    16. Fetch               a query -> each trace, or why it is not delivered
+    17. Folders of parts    traces -> files that Kitaru can take
+    18. The table           sessions -> the lines that `show` prints
+    19. Command line        arguments -> output and an exit status
+
+Glossary:
+
+    trace        All spans under one trace id. Normally one invocation, and so one session.
+    run          One call of an agent or a workflow.
+    segment      One `agent_run` or `workflow_run` span. A run gains one each time it is resumed or recovered.
+    generation   A segment's whole loop of model calls and tools. Its usage is the total of its steps.
+    step         One turn of that loop: an inference, and the tools that it asked for.
+    call         An inference that was a request to a provider, unlike a cache hit or the second record of a request.
+    row          A metric, score or piece of feedback, which Mastra keeps beside the spans.
+    part         A file of traces that is small enough for one Kitaru task.
 """
 
 from __future__ import annotations
 
 import sys
 
+# An older Python must get this far, so the file keeps to the syntax of 3.9: it has no `match` statement.
 if sys.version_info < (3, 11):  # noqa: UP036
     print("The Mastra importer needs Python 3.11 or later; run it with a newer interpreter.", file=sys.stderr)
     sys.exit(2)
@@ -28,32 +61,38 @@ import heapq
 import io
 import json
 import math
-import operator
 import os
 import re
 import reprlib
+import shutil
 import signal
+import textwrap
+import threading
 import time
 import unicodedata
 from argparse import ArgumentParser, Namespace
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, count, cycle, islice, repeat
+from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode, urlsplit
 
 if TYPE_CHECKING:
     from urllib.request import OpenerDirector
 
-__all__ = ["InvalidImport", "fetch", "importer", "main", "parse"]
-__version__ = "0.1.0"
+__all__ = ["InvalidImport", "evaluate", "fetch", "importer", "main", "parse"]
+__version__ = "0.2.0"
 
 _Json = dict[str, Any]
+_T = TypeVar("_T")
 
 # ---- 1. Limits and params --------------------------------------------------------------------------------------------
 
@@ -71,6 +110,11 @@ _MAX_COST_DIGITS = 16_383  # On each side of the decimal point.
 _FIRST_INSTANT = datetime.min.replace(tzinfo=UTC)
 _LAST_INSTANT = datetime.max.replace(tzinfo=UTC)
 
+_LOADED_AT = time.monotonic()
+_TIME_LIMIT_VARIABLE = "MASTRA_IMPORT_SECONDS"
+_DEFAULT_TIME_LIMIT = "540"  # Kitaru kills a task at 600 s, which can leave a session without its nodes for good.
+_OUT_OF_TIME = f"the import stopped at its time limit ({_TIME_LIMIT_VARIABLE}), before Kitaru could kill it"
+
 _PARAM_CHOICES = {"replay_context": "history-only", "missing_parents": "reattach"}
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _EXPORT_AGAIN = "export the trace again, without editing it"
@@ -84,11 +128,28 @@ class InvalidImport(ValueError):
 
 
 class _Fault(Exception):
-    """One trace cannot be imported. The text gives the place and the cause, then the remedy."""
+    """One trace cannot be imported. The text gives the cause, then the remedy."""
+
+    def about(self, trace_id: str) -> str:
+        return f"trace {_quote(trace_id)}: {self}"
 
 
-class _NoTrace(_Fault):
-    """An item of the payload is something other than a full trace."""
+class _SpanFault(_Fault):
+    """The cause lies in one field of one span."""
+
+    def __init__(self, span_id: object, field: str, problem: str, remedy: str = _EXPORT_AGAIN) -> None:
+        super().__init__(f"span {_quote(span_id)}, {field}: {problem}; {remedy}")
+
+    def about(self, trace_id: str) -> str:
+        return f"trace {_quote(trace_id)}, {self}"
+
+
+class _Failure(NamedTuple):
+    """What is left of a fault, under the names of Kitaru's `ImportFailure`."""
+
+    line: int  # The item's position in its payload, from 1.
+    external_id: str | None
+    error: str
 
 
 class _Params(NamedTuple):
@@ -104,8 +165,50 @@ def _quote(value: object) -> str:
     return shortener.repr(value)
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _at(value: Any, *path: str) -> Any:
+    """Follow keys into data that may have any shape."""
+    for key in path:
+        value = value.get(key) if type(value) is dict else None
+    return value
+
+
+def _text_or_none(value: object) -> str | None:
+    return value if type(value) is str and value else None
+
+
+def _json_or_none(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _error_message(error: Any) -> str:
+    if type(error) is dict:
+        error = error.get("message") or error.get("name")
+    if type(error) is str and error.strip():
+        return error.strip()
+    return "Mastra recorded an error without a message"
+
+
+def _storable_text(text: str) -> str:
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
 def _is_name(value: Any) -> bool:
     return type(value) is str and bool(value.strip()) and not _UNSTORABLE.search(value)
+
+
+def _id_problem(value: Any) -> str | None:
+    if type(value) is not str or not value:
+        return f"{_quote(value)} is not an id"
+    if len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES:
+        return f"Kitaru cannot store an id of more than {_MAX_ID_BYTES} bytes"
+    return None
 
 
 def _refuse_unknown(given: Iterable[str], known: list[str], what: str) -> None:
@@ -115,6 +218,11 @@ def _refuse_unknown(given: Iterable[str], known: list[str], what: str) -> None:
 
 
 def _check_params(params: Mapping[str, Any]) -> _Params:
+    if "join_on" in params:
+        raise InvalidImport(
+            "join_on cannot be used: turns are never joined, as each is costed and replayed on its own; "
+            "leave out --join-on, and group sessions by metadata.mastra.conversation_id"
+        )
     _refuse_unknown(params, ["source_namespace", *_PARAM_CHOICES], "parameter")
     for name, choice in _PARAM_CHOICES.items():
         if params.get(name) not in (None, choice):
@@ -125,67 +233,39 @@ def _check_params(params: Mapping[str, Any]) -> _Params:
     return _Params(namespace, bool(params.get("replay_context")), bool(params.get("missing_parents")))
 
 
-# ---- 2. Output records -----------------------------------------------------------------------------------------------
-# The mapping builds plain dicts under Kitaru's field names. Kitaru's classes validate them; where Kitaru is
-# absent, these records stand in.
-
-_NO_TOKENS = dict.fromkeys(("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens"))
-_NODE_DEFAULTS = dict.fromkeys(
-    "error input_text_selector output_text_selector system_prompt_selector requested_model model model_provider "
-    "model_params tokens cost tool_name subagent_id".split()
-)
+def _in_worker() -> bool:
+    return bool(os.environ.get("KITARU_TASK_ID"))
 
 
-class _Record(SimpleNamespace):
-    """A session, node, token count or failure, with the attributes of Kitaru's class for it."""
-
-    def model_dump_json(self) -> str:
-        return json.dumps(vars(self), default=_json_form, separators=(",", ":"), check_circular=False)
-
-
-def _json_form(value: _Record | datetime | Decimal) -> object:
-    if isinstance(value, datetime):
-        return value.isoformat().replace("+00:00", "Z")
-    return vars(value) if isinstance(value, _Record) else str(value)
+def _task_deadline() -> float:
+    """Return the `time.monotonic()` at which an import must stop. Outside a Kitaru worker there is none."""
+    if not _in_worker():
+        return math.inf
+    seconds = os.environ.get(_TIME_LIMIT_VARIABLE, "").strip() or _DEFAULT_TIME_LIMIT
+    if not re.fullmatch(r"\d+(\.\d+)?", seconds):
+        raise InvalidImport(f"{_TIME_LIMIT_VARIABLE} cannot be {_quote(seconds)}; give a number of seconds")
+    return _LOADED_AT + float(seconds)
 
 
-def _session_record(session: _Json) -> _Record:
-    record = _Record(**session)
-    record.nodes = [_node_record(node) for node in session["nodes"]]
-    return record
+# ---- 2. Load ---------------------------------------------------------------------------------------------------------
+# Sessions come out in order of time, yet only one trace is held decoded at once. So a first pass decodes each item
+# just to learn its end, its id and its start time, and `_Payload.decode` reads it again when its turn comes.
+# No pattern in this file repeats a group possessively, as Python 3.11.0 to 3.11.4 mis-match `(?:...)*+`.
 
-
-def _node_record(node: _Json) -> _Record:
-    record = _Record()
-    record.__dict__.update({**_NODE_DEFAULTS, "reasoning_selectors": [], "links": [], "children": [], **node})
-    if record.tokens:
-        record.tokens = _Record(**_NO_TOKENS | record.tokens)
-    return record
-
-
-# ---- 3. JSON loading -------------------------------------------------------------------------------------------------
-# Sessions come out in order of time, yet only one trace is held decoded at once. So a first pass finds where each
-# item lies, without decoding those that are laid out as Mastra writes them.
-
-_NEXT_IN_ARRAY = re.compile(rb"[ \t\r\n,]*+(.)")
-_NEXT_AT_TOP = re.compile(rb"(?>(?:[ \t\r\n,\]]+|\[\s*\]|\xef\xbb\xbf)*)(.)")  # Joined files keep their BOMs.
-_TRACE_HEAD = re.compile(  # A trace up to its spans, perhaps wrapped. The group is its id, if that comes first.
-    rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?(?:"traceId"\s*:\s*"([\w.:/-]{1,200})"\s*,\s*)?"spans"'
-)
-_SPANS_KEY = re.compile(rb'"spans"')
-_START_TIME = re.compile(rb'"startedAt"\s*:\s*"([^"]*)')
-# Passes over text and strings to a closing bracket, or to a run of opening ones, which is the group.
-_NEXT_BRACKETS = re.compile(rb'(?>(?:[^][{}"]+|"(?>(?:[^"\\]+|\\.)*)")*)(?:([\[{]+)|[\]}])')
+_NEXT_IN_ARRAY = re.compile(rb"[^ \t\r\n,]")
+# Between top-level items, pass over the BOMs of joined files, empty arrays, and what is left of a broken array.
+_NEXT_AT_TOP = re.compile(rb"[^ \t\r\n,\[\]\xef\xbb\xbf]|\[(?!\s*\])")
 # A line that is not indented, or that begins a compact trace: where reading goes on after broken JSON.
 _LINE_OF_NEW_ITEM = re.compile(rb'\n(?=[^\s,\]}]|[ \t]+\{"(?:traceId|data|trace)"|\Z)')
-_ESCAPES = re.compile(rb'\\(?:\\|"(?>(?:[^"]*+(?<=[^\\]\\)")*))')  # A backslash, or text between escaped quotes.
-_BRACE_STEPS = bytes.maketrans(b"{}", b"\x01\xff")  # +1 and -1 as signed bytes.
-_ALL_BUT_BRACES_AND_QUOTES = bytes(set(range(256)) - set(b'{}"'))
+_BRACKET_QUOTE_OR_ESCAPE = re.compile(rb'[][{}"]|\\.')
+_NAMED_TRACE = re.compile(rb'"traceId"\s*:\s*"([\w.:/-]{1,200})"(\s*,\s*"spans")?')  # Only for what fails.
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
-    rb"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
+    r"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
 )
+_FIRST_WINDOW, _SMALLEST_WINDOW, _WINDOW_GROWTH = _MIB, _MIB // 8, 32
+_BRACKET_FLOOD = 10**6  # The depth at which the search for an item's end gives up.
 _LINE_COUNT_BLOCK = 2**16
-_BRACKET_FLOOD = 10**6  # The depth at which the search for a value's end gives up.
+_FETCH_ERROR_KEY = "fetchError"  # A fetcher cannot yield a failure, so it yields an object with this key instead.
 
 _WRONG_FILE_STARTS = {b"<": "an HTML page", b"\x1f\x8b": "a gzip archive", b"PK\x03\x04": "a zip archive"}
 _WRONG_FILE_KEYS = {  # A key that gives away an object which is not a trace. The first match wins.
@@ -195,10 +275,19 @@ _WRONG_FILE_KEYS = {  # A key that gives away an object which is not a trace. Th
     "metrics": "a list of metrics",
     "logs": "a list of logs",
     "scores": "a list of scores",
+    "feedback": "a list of feedback",
     "branches": "a list of branches",
     **dict.fromkeys(("pagination", "delta", "page", "traces"), "a trace list, which holds only root spans"),
     **dict.fromkeys(("span", "spanId"), "a single span, not its whole trace"),
 }
+
+
+class _NoTrace(_Fault):
+    """An item of the payload is something other than a full trace."""
+
+
+class _FetchError(_Fault):
+    """An item holds what `fetch` had to say, which already names any trace."""
 
 
 class _Item(NamedTuple):
@@ -208,7 +297,135 @@ class _Item(NamedTuple):
     start: int
     end: int
     whole: bool  # False if its end could not be found, so that it runs up to the next line that starts an item.
-    decoded: tuple[Any, bool] | None = None  # Only for an item that is the whole payload.
+
+
+class _Decoded(NamedTuple):
+    value: Any
+    needs_repair: bool  # It may hold something that Kitaru cannot store.
+
+
+class _Index(NamedTuple):
+    """What the first pass learns of a payload."""
+
+    copies: dict[str, list[_Item]]  # By trace id.
+    earliest: dict[str, datetime]  # By trace id: no span of that trace starts before this.
+    failures: list[_Failure]
+    sole_item: _Decoded | None  # The value of a payload of one item, which need not be decoded again.
+
+
+def _check_size(size: int, limit: float = _MAX_PAYLOAD_BYTES) -> None:
+    if size > limit:
+        raise InvalidImport(f"the input is over {_MAX_PAYLOAD_BYTES // _MIB} MiB; divide it with `importer.py split`")
+
+
+def _finite(literal: str) -> float:
+    number = float(literal)
+    if not math.isfinite(number):
+        raise OverflowError(literal)
+    return number
+
+
+_FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def _has_unstorable_escape(text: str) -> bool:
+    return "\\" in text and bool(_UNSTORABLE_ESCAPE.search(text))
+
+
+def _breaks_off(error: json.JSONDecodeError) -> bool:
+    """Tell whether the text merely ends too soon."""
+    longest_cut_token = len(r"\ud83d\ude00")
+    if error.doc and not error.pos:
+        return error.msg.startswith("Unterminated string")
+    return error.pos >= len(error.doc) - longest_cut_token or error.msg.startswith("Unterminated string")
+
+
+class _Scanner:
+    """Finds the members of an array, values in a row, or any mix of the two."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._window = _FIRST_WINDOW
+        self._lines_end = 0
+        self._is_damaged = False  # From then on no item is sought past its own lines, which keeps the time linear.
+
+    def items(self) -> Iterator[tuple[_Item, str, Any]]:
+        """Yield each item with its text and its value, unless it cannot be decoded.
+
+        Only the first is read as UTF-8. Latin-1 is far quicker, and garbles nothing but text that is not ASCII.
+        """
+        offset, position, in_array = 0, 0, False
+        while token := (_NEXT_IN_ARRAY if in_array else _NEXT_AT_TOP).search(self._data, offset):
+            if token[0] == (b"]" if in_array else b"["):
+                offset, in_array = token.end(), not in_array
+                continue
+            start, position = token.start(), position + 1
+            end, text, value = None, "", None
+            if in_array or token[0] == b"{":
+                end, text, value = self._read(start, "utf-8" if position == 1 else "latin-1")
+            if end is None:
+                self._is_damaged, in_array = True, False
+            offset = end or self._end_of_lines(start)
+            yield _Item(position, start, offset, whole=end is not None), text, value
+        if in_array:
+            yield _Item(position + 1, len(self._data), len(self._data), whole=False), "", None
+
+    def _read(self, start: int, encoding: str) -> tuple[int | None, str, Any]:
+        stop = self._end_of_lines(start) if self._is_damaged else len(self._data)
+        try:
+            text, value = self._decode_in_window(start, stop, encoding)
+            return start + len(text.encode(encoding)), text, value
+        except json.JSONDecodeError:
+            return self._end_of_brackets(start, self._end_of_lines(start)), "", None
+        except (ValueError, OverflowError, RecursionError):  # Sound JSON, but for a byte, a number or its depth.
+            return self._end_of_brackets(start, stop), "", None
+
+    def _decode_in_window(self, start: int, stop: int, encoding: str) -> tuple[str, Any]:
+        """Decode from a window that grows until it holds the value."""
+        while True:
+            window_end = min(start + self._window, stop)
+            window = str(memoryview(self._data)[start:window_end], encoding, "surrogateescape")
+            try:
+                value, length = _FINITE_DECODER.raw_decode(window)
+            except json.JSONDecodeError as error:
+                if window_end == stop or not _breaks_off(error):
+                    self._window = _SMALLEST_WINDOW
+                    raise
+                self._window *= _WINDOW_GROWTH
+            else:
+                self._window = max(4 * length, _SMALLEST_WINDOW)
+                return window[:length], value
+
+    def _end_of_brackets(self, start: int, stop: int) -> int | None:
+        """Find the end of an item that cannot be decoded, so that its neighbours can still be read."""
+        if self._data[start] not in b"[{":
+            return None
+        opened: list[bytes] = []
+        in_string = False
+        for token in _BRACKET_QUOTE_OR_ESCAPE.finditer(self._data, start, stop):
+            mark = token[0]
+            if mark == b'"':
+                in_string = not in_string
+            elif in_string or mark.startswith(b"\\"):
+                continue
+            elif mark in b"[{":
+                opened.append(mark)
+            elif opened.pop() + mark not in (b"[]", b"{}"):
+                break
+            if not opened:
+                return token.end()
+            if len(opened) > _BRACKET_FLOOD:
+                break
+        return None
+
+    def _end_of_lines(self, start: int) -> int:
+        """Return the end of the line that `start` is on, together with the indented lines that follow it."""
+        if start >= self._lines_end:
+            line_break = _LINE_OF_NEW_ITEM.search(self._data, start)
+            self._lines_end = line_break.start() if line_break else len(self._data)
+            if self._data.endswith(b"\r", start, self._lines_end):
+                self._lines_end -= 1
+        return self._lines_end
 
 
 class _Payload:
@@ -224,328 +441,507 @@ class _Payload:
                 raise InvalidImport(f"the file is not valid {encoding} text; save it as UTF-8") from None
             self.data = text.encode(errors="backslashreplace")
 
+    def decode(self, item: _Item) -> _Decoded:
+        try:
+            text = self.data[item.start : item.end].decode()
+            try:
+                return _Decoded(_FINITE_DECODER.decode(text), _has_unstorable_escape(text))
+            except OverflowError:
+                return _Decoded(json.loads(text), needs_repair=True)
+        except (ValueError, RecursionError) as error:
+            raise self._explain(item, error) from None
+
+    def named_trace(self, item: _Item, must_have_spans: bool) -> str | None:
+        """Return the first trace id in the text of an item that could not be read as a trace."""
+        named = _NAMED_TRACE.search(self.data, item.start, item.end)
+        return named[1].decode() if named and (named[2] or not must_have_spans) else None
+
+    def _explain(self, item: _Item, error: ValueError | RecursionError) -> _Fault:
+        for start, kind in _WRONG_FILE_STARTS.items():
+            if self.data.startswith(start, item.start):
+                return _NoTrace(f"this is {kind}, not a JSON trace{self._lost_traces(item)}; {_GET_FULL_TRACE}")
+        offset, remedy = 0, "remove that value from the trace"
+        if isinstance(error, RecursionError):
+            problem = f"a value is nested more than {_MAX_NESTING} deep in the item"
+        elif isinstance(error, UnicodeDecodeError):
+            offset, remedy = error.start, "export it again and save it as UTF-8"
+            problem = "the text is cut or is not UTF-8"
+        elif not isinstance(error, json.JSONDecodeError):
+            problem = "a number has more than 4300 digits in the item"
+        elif not item.whole and _breaks_off(error):
+            offset, remedy = item.end - item.start, "download or export it again"
+            problem = "the JSON breaks off"
+        else:
+            offset, remedy = len(error.doc[: error.pos].encode()), "download or export it again"
+            problem = f"the JSON is not valid ({error.msg.removesuffix(' at')})"
+        message = f"{problem} at {self._locate(item.start + offset)}{self._lost_traces(item)}; {remedy}"
+        was_trace = self.data.find(b'"traceId"', item.start, item.end) >= 0
+        return _Fault(message) if was_trace else _NoTrace(message)
+
+    def _lost_traces(self, item: _Item) -> str:
+        """Say so if a broken item runs into traces that began after it, and name the first few."""
+        if item.whole:
+            return ""
+        named = _NAMED_TRACE.finditer(self.data, item.start, item.end)
+        openings = (each for each in named if each[2])  # The id is followed by "spans".
+        later = (each[1].decode() for each in openings if not self._opens(item, each.start()))
+        names = ", ".join(map(_quote, islice(later, 3)))
+        if not names and self.data.count(b'"spans"', item.start, item.end) < 2:
+            return ""
+        lost = f", and the traces after it, up to {self._locate(item.end)}, are lost too"
+        return f"{lost} (first {names})" if names else lost
+
+    def _opens(self, item: _Item, offset: int) -> bool:
+        """Tell whether the key at `offset` is the item's first, inside any wrapper."""
+        opening = re.compile(rb'\{\s*(?:"(?:data|trace)"\s*:\s*\{\s*)?')
+        return bool(opening.fullmatch(self.data, item.start, offset))
+
     @cached_property
     def _lines_before_block(self) -> list[int]:
         blocks = range(0, len(self.data), _LINE_COUNT_BLOCK)
         return [0, *accumulate(self.data.count(b"\n", at, at + _LINE_COUNT_BLOCK) for at in blocks)]
 
-    def locate(self, offset: int) -> str:
+    def _locate(self, offset: int) -> str:
         """Name a place by its line and byte column, without counting from the top for every fault."""
         block, within = divmod(offset, _LINE_COUNT_BLOCK)
-        line = self._lines_before_block[block] + self.data.count(b"\n", offset - within, offset) + 1
-        last_break_before = min(offset, bisect_left(self._lines_before_block, line - 1) * _LINE_COUNT_BLOCK)
-        column = offset - self.data.rfind(b"\n", 0, last_break_before)
-        return f"line {line}, column {column}"
+        breaks_before = self._lines_before_block[block] + self.data.count(b"\n", offset - within, offset)
+        block_after_last_break = bisect_left(self._lines_before_block, breaks_before)
+        last_break = self.data.rfind(b"\n", 0, min(offset, block_after_last_break * _LINE_COUNT_BLOCK))
+        return f"line {breaks_before + 1}, column {offset - last_break}"
 
 
-def _check_size(size: int, limit: float = _MAX_PAYLOAD_BYTES) -> None:
-    if size > limit:
-        raise InvalidImport(f"the input is over {_MAX_PAYLOAD_BYTES // _MIB} MiB; divide it with `importer.py split`")
-
-
-def _read_stream(stream: BinaryIO, limit: float = _MAX_PAYLOAD_BYTES) -> bytes:
-    content = io.BytesIO()
-    while content.tell() <= limit and (block := stream.read(_MIB)):
-        content.write(block)
-    return content.getvalue()
-
-
-class _NonFinite(Exception):
-    """Stops the usual decoder at a number that needs repair."""
-
-
-def _finite(literal: str) -> float:
-    if not math.isfinite(number := float(literal)):
-        raise _NonFinite
-    return number
-
-
-_FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
-_SKIPPING_DECODER = json.JSONDecoder(parse_int=len)
-
-
-def _json_or_none(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _sole_trace(payload: _Payload) -> list[_Item]:
-    """Decode a payload that is just one trace, as every fetched one is, without looking for its end first."""
-    data, head = payload.data, _TRACE_HEAD.match(payload.data)
-    if head and head[1] and data.find(head[1], data.rfind(b'"traceId"')) > 0:  # It ends with the id it began with.
-        with suppress(_Fault):
-            return [_Item(1, 0, len(data), True, decoded=_decode(payload, _Item(1, 0, len(data), True)))]
-    return []
-
-
-def _find_items(data: bytes) -> Iterator[_Item]:
-    """Find the members of an array, values in a row, or any mix of the two."""
-    offset, position, in_array = 0, 0, False
-    stop = len(data)  # Once an item is broken, no later one is sought past its own lines.
-    while token := (_NEXT_IN_ARRAY if in_array else _NEXT_AT_TOP).match(data, offset):
-        start = token.start(1)
-        if token[1] == (b"]" if in_array else b"["):
-            offset, in_array = token.end(), not in_array
-            continue
-        position, end = position + 1, None
-        if start >= stop:
-            stop = _end_of_lines(data, start)
-        if in_array or token[1] == b"{":
-            end = _end_of_plain_trace(data, start) or _end_of_value(data, start, stop)
-        if not end:
-            stop, in_array = _end_of_lines(data, start), False
-        offset = end or stop
-        yield _Item(position, start, offset, whole=bool(end))
-    if in_array:
-        yield _Item(position + 1, len(data), len(data), whole=False)
-
-
-def _end_of_lines(data: bytes, start: int) -> int:
-    line = _LINE_OF_NEW_ITEM.search(data, start)
-    return line.start() - data.endswith(b"\r", start, line.start()) if line else len(data)
-
-
-def _end_of_plain_trace(data: bytes, start: int) -> int | None:
-    """Guess that a trace ends just before the next one's spans, and prove it by the braces outside strings."""
-    head = _TRACE_HEAD.match(data, start)
-    if not head:
-        return None
-    following = _SPANS_KEY.search(data, head.end())
-    end = data.rfind(b"}", start, following.start() if following else len(data)) + 1
-    marks = _ESCAPES.sub(b"", data[start:end]).translate(_BRACE_STEPS, _ALL_BUT_BRACES_AND_QUOTES)
-    pieces = marks.replace(b'""', b"").split(b'"')  # Outside and inside strings, by turns.
-    steps = memoryview(b"".join(pieces[::2])).cast("b")
-    closes = len(pieces) % 2 and pieces[-1] and sum(steps) == 0
-    return end if closes and all(accumulate(steps[:-1])) else None
-
-
-def _end_of_value(data: bytes, start: int, stop: int) -> int | None:
-    """Decode ever larger windows until one holds the value. Latin-1 keeps offsets in bytes."""
-    size = 2**12
-    while True:
-        window = data[start : min(start + size, stop)].decode("latin-1")
+def _index(payload: _Payload) -> _Index:
+    """Group the copies of each trace, and report the items that cannot be told to be one."""
+    copies: dict[str, list[_Item]] = {}
+    earliest: dict[str, datetime] = {}
+    failures: list[_Failure] = []
+    has_bad_trace, sole_item = False, None
+    for item, text, value in _Scanner(payload.data).items():
+        sole_item = _Decoded(value, _has_unstorable_escape(text)) if item.position == 1 and text else None
         try:
-            return start + _SKIPPING_DECODER.raw_decode(window)[1]
-        except RecursionError:
-            return _end_of_deep_value(data, start, stop)
-        except json.JSONDecodeError as error:
-            if len(window) < size or not _breaks_off(error):
-                return None
-        size *= 4
+            trace_id, trace = _identify(payload, item, value)
+        except _Fault as fault:
+            has_bad_trace = has_bad_trace or not isinstance(fault, _NoTrace)
+            failures.append(_item_failure(payload, item, fault))
+        else:
+            copies.setdefault(trace_id, []).append(item)
+            earliest[trace_id] = _earliest_start(trace)
+        if len(failures) > _MAX_UNREADABLE_ITEMS:
+            raise InvalidImport(f"over {_MAX_UNREADABLE_ITEMS} items are unreadable, starting with {failures[0].error}")
+    if not copies and not has_bad_trace:
+        raise InvalidImport(failures[0].error if failures else f"the file holds no trace; {_GET_FULL_TRACE}")
+    return _Index(copies, earliest, failures, sole_item)
 
 
-def _end_of_deep_value(data: bytes, offset: int, stop: int) -> int | None:
-    """Count brackets through a value that is too deep to decode, so that its neighbours can still be read."""
-    depth = 0
-    while depth < _BRACKET_FLOOD and (brackets := _NEXT_BRACKETS.match(data, offset, stop)):
-        depth, offset = depth + (len(brackets[1]) if brackets[1] else -1), brackets.end()
-        if not depth:
-            return offset
-    return None
+def _identify(payload: _Payload, item: _Item, scanned: Any) -> tuple[str, _Json]:
+    """Return an item's trace id and its trace. Whatever the scanner may have misread is decoded again."""
+    with suppress(_Fault):
+        trace = _unwrap(scanned)
+        trace_id = _trace_id(trace)
+        if trace_id.isascii():
+            return trace_id, trace
+    trace = _unwrap(payload.decode(item).value)
+    return _trace_id(trace), trace
 
 
-def _breaks_off(error: json.JSONDecodeError) -> bool:
-    longest_cut_token = len(r"\ud83d\ude00")
-    is_near_end = error.pos >= len(error.doc) - longest_cut_token and (error.pos > 0 or not error.doc)
-    return is_near_end or error.msg.startswith("Unterminated string")
-
-
-def _decode(payload: _Payload, item: _Item) -> tuple[Any, bool]:
-    """Return an item's value, and whether it may hold something that Kitaru cannot store."""
-    if item.decoded:
-        return item.decoded
-    source = payload.data[item.start : item.end]
-    try:
-        text = source.decode()
-        try:
-            return _FINITE_DECODER.decode(text), b"\\" in source and bool(_UNSTORABLE_ESCAPE.search(source))
-        except _NonFinite:
-            return json.loads(text), True
-    except (ValueError, RecursionError) as error:
-        raise _decoding_fault(payload, item, error) from None
-
-
-def _decoding_fault(payload: _Payload, item: _Item, error: ValueError | RecursionError) -> _Fault:
-    for start, kind in _WRONG_FILE_STARTS.items():
-        if payload.data.startswith(start, item.start):
-            return _NoTrace(f"this is {kind}, not a JSON trace{_lost_traces(payload, item, own=0)}; {_GET_FULL_TRACE}")
-    offset, remedy = 0, "remove that value from the trace"
-    if isinstance(error, RecursionError):
-        problem = f"a value is nested more than {_MAX_NESTING} deep in the item"
-    elif isinstance(error, json.JSONDecodeError):
-        cut = not item.whole and _breaks_off(error)
-        offset, remedy = len(error.doc[: None if cut else error.pos].encode()), "download or export it again"
-        problem = "the JSON breaks off" if cut else f"the JSON is not valid ({error.msg.removesuffix(' at')})"
-    elif isinstance(error, UnicodeDecodeError):
-        offset, problem, remedy = error.start, "the text is cut or is not UTF-8", "export it again and save it as UTF-8"
-    else:
-        problem = "a number has more than 4300 digits in the item"
-    place = payload.locate(item.start + offset) + _lost_traces(payload, item, own=1)
-    fault = _Fault if payload.data.find(b'"traceId"', item.start, item.end) >= 0 else _NoTrace
-    return fault(f"{problem} at {place}; {remedy}")
-
-
-def _lost_traces(payload: _Payload, item: _Item, own: int) -> str:
-    """Say so if a broken item runs over more traces than its `own`."""
-    if item.whole or payload.data.count(b'"spans"', item.start, item.end) <= own:
-        return ""
-    return f", and the traces after it, up to {payload.locate(item.end)}, cannot be read"
+def _item_failure(payload: _Payload, item: _Item, fault: _Fault) -> _Failure:
+    trace_id = payload.named_trace(item, must_have_spans=isinstance(fault, _NoTrace))
+    if isinstance(fault, _FetchError):
+        return _Failure(item.position, trace_id, str(fault))
+    return _Failure(item.position, trace_id, fault.about(trace_id) if trace_id else f"item {item.position}: {fault}")
 
 
 def _unwrap(value: Any) -> _Json:
     """Return the trace that an item holds, or say what the item is instead."""
+    if type(value) is not dict:
+        raise _NoTrace(f"this is {_quote(value)}, not a trace; {_GET_FULL_TRACE}")
     for wrapper in ("data", "trace"):
-        if type(value) is dict and type(value.get(wrapper)) is dict and "spans" not in value:
+        if "spans" not in value and type(value.get(wrapper)) is dict:
             value = value[wrapper]
-    if kind := _wrong_file_kind(value):
-        raise _NoTrace(f"this is {kind}; {_GET_FULL_TRACE}")
     trace: _Json = value
+    if "spans" not in trace and type(trace.get(_FETCH_ERROR_KEY)) is str:
+        raise _FetchError(_storable_text(trace[_FETCH_ERROR_KEY][:1500]))
+    if _holds_full_traces(trace.get("traces")):
+        raise _NoTrace('these are full traces under a key "traces"; save that array alone, as with `jq .traces FILE`')
+    if kind := _wrong_file_kind(trace):
+        raise _NoTrace(f"this is {kind}; {_GET_FULL_TRACE}")
     return trace
 
 
-def _wrong_file_kind(value: Any) -> str | None:
-    if type(value) is not dict:
-        return f"{_quote(value)}, not a trace"
+def _holds_full_traces(value: Any) -> bool:
+    return type(value) is list and any(_at(member, "spans") and not _wrong_file_kind(member) for member in value)
+
+
+def _wrong_file_kind(value: _Json) -> str | None:
     spans = value.get("spans")
-    if "traceId" not in value or spans is None:
-        if spans is None and "spanId" not in value and (value.get("error") or "message" in value):
-            return f"an error from Mastra's API or CLI ({_quote(_error_message(value.get('error') or value))})"
+    if spans is None and "spanId" not in value and (value.get("error") or "message" in value):
+        return f"an error from Mastra's API or CLI ({_quote(_error_message(value.get('error') or value))})"
+    if spans is None or "traceId" not in value:
         for key, kind in _WRONG_FILE_KEYS.items():
             if key in value:
                 return kind
-        if spans is None and "traceId" not in value:
-            return f"not a trace but an object with the keys {_quote(list(value))}"
+    if spans is None and "traceId" not in value:
+        return f"not a trace but an object with the keys {_quote(list(value))}"
     # Hidden inputs leave `attributes` in place, so only that key tells a light trace from a full one.
     if spans and type(spans) is list and all(type(span) is dict and "attributes" not in span for span in spans):
         return "a light trace, which has no inputs, outputs or token counts"
     return None
 
 
-def _error_message(error: Any) -> str:
-    message = error.get("message") or error.get("name") if type(error) is dict else error
-    return (type(message) is str and message.strip()) or "Mastra recorded an error without a message"
-
-
-def _peek_trace_id(payload: _Payload, item: _Item) -> str | None:
-    head = _TRACE_HEAD.match(payload.data, item.start)
-    return head[1].decode() if head and head[1] else None
-
-
-def _earliest_start(payload: _Payload, item: _Item) -> datetime:
-    """Return a time that no span of the item starts before."""
-    stamps = _START_TIME.findall(payload.data, item.start, item.end)
-    try:
-        return max(min(map(datetime.fromisoformat, map(bytes.decode, stamps))), _FIRST_INSTANT)
-    except (ValueError, TypeError):  # No stamp, or one that is malformed or has no zone.
-        return _FIRST_INSTANT
-
-
-# ---- 4. Span validation ----------------------------------------------------------------------------------------------
-
-_AGENT, _WORKFLOW = "agent_run", "workflow_run"
-_GENERATION, _STEP, _INFERENCE = "model_generation", "model_step", "model_inference"
-_TOOL, _PROCESSOR = "tool_call", "processor_run"
-_RUNS = (_AGENT, _WORKFLOW)
-_MODEL_SPANS = (_GENERATION, _STEP, _INFERENCE)
-_ROLES = {  # The span types that rules speak of. A span of any other type only passes its children through.
-    **{kind: kind for kind in (_AGENT, _PROCESSOR, *_MODEL_SPANS)},
-    **dict.fromkeys((_TOOL, "mcp_tool_call", "client_tool_call", "provider_tool_call"), _TOOL),
-}
-_PROCESSOR_ENTITIES = ("input_processor", "input_step_processor", "output_processor", "output_step_processor")
-
-
-class _Span:
-    """A checked span. Links point only downwards, so that a trace is freed without the cycle collector."""
-
-    id: str
-    parent_id: str  # Empty if it has none.
-    name: str
-    type: str
-    role: str | None  # See _ROLES.
-    started: datetime
-    ended: datetime | None
-    order: tuple[datetime, int, str]  # Among siblings.
-    input: Any
-    output: Any
-    attributes: _Json
-    metadata: _Json
-    fields: _Json  # All other fields that are not null, `metadata` and `error` among them.
-    repaired: tuple[str, ...]  # Names of fields.
-    warnings: list[str]
-    # Later sections fill in the rest.
-    children: list[_Span]
-    members: list[_Span]  # The nearest descendants that have a role. A span without one shares its parent's list.
-    reattached: bool
-    resumes: bool
-    was_resumed: bool
-    status: str
-    error: str | None
-    tokens: dict[str, int] | None
-    cost: Decimal | None
-    answered_by: _Json | None  # A step's `modelMetadata`.
-
-    __slots__ = tuple(__annotations__)
-
-    def __init__(self) -> None:
-        self.children, self.warnings, self.repaired = [], [], ()
-        self.reattached = self.resumes = self.was_resumed = False
-        self.error = self.tokens = self.cost = self.answered_by = None
-
-
-def _span_fault(span_id: object, field: str, problem: str, remedy: str = _EXPORT_AGAIN) -> _Fault:
-    return _Fault(f"span {_quote(span_id)}, {field}: {problem}; {remedy}")
-
-
-def _kind_fault(span: _Span, field: str, value: object, expected: str) -> _Fault:
-    return _span_fault(span.id, field, f"{_quote(value)} is not {expected}")
-
-
-def _warn(span: _Span, text: str) -> None:
-    span.warnings.append(f"span {_quote(span.id)}, {text}")
-
-
-def _at(value: Any, *path: str) -> Any:
-    """Follow keys into data that may have any shape."""
-    for key in path:
-        value = value.get(key) if type(value) is dict else None
-    return value
-
-
-def _run_id(span: _Span) -> str | None:
-    run_id = span.fields.get("runId") or span.metadata.get("runId")
-    return run_id if type(run_id) is str else None
-
-
-def _id_problem(value: Any) -> str | None:
-    if type(value) is not str or not value:
-        return f"{_quote(value)} is not an id"
-    is_long = len(value.encode(errors="surrogatepass")) > _MAX_ID_BYTES
-    return f"Kitaru cannot store an id of more than {_MAX_ID_BYTES} bytes" if is_long else None
-
-
-def _check_trace_id(trace: _Json) -> str:
+def _trace_id(trace: _Json) -> str:
     trace_id = trace.get("traceId")
-    trace_id = _storable(trace_id) if type(trace_id) is str else trace_id
+    if type(trace_id) is str:
+        trace_id = _storable_text(trace_id)
     if problem := _id_problem(trace_id):
         raise _Fault(f"traceId: {problem}; {_EXPORT_AGAIN}")
     return str(trace_id)
 
 
+def _earliest_start(trace: _Json) -> datetime:
+    try:
+        earliest = min([datetime.fromisoformat(span["startedAt"]) for span in trace["spans"]])
+        return max(earliest, _FIRST_INSTANT)
+    except (KeyError, TypeError, ValueError):  # The trace will fail, and failures come first.
+        return _FIRST_INSTANT
+
+
+# ---- 3. Credentials --------------------------------------------------------------------------------------------------
+# Mastra copies a call's context and settings onto its spans, secrets included. A stored secret and destroyed business
+# data are both for good, so a value is judged by its name and its form together: the more surely the name means a
+# credential, the less the value has to look like one.
+
+_MASK = "[REDACTED]"
+_MASKED_FIELDS = "maskedFields"  # A field that we add to a span whose input or output we masked. It survives `fetch`.
+
+# What a name says of its value, and what is then masked.
+_HARMLESS = 0  # Only what its form gives away, as under any name.
+_POSSIBLE = 1  # Text that looks generated.
+_LIKELY = 2  # Any text but a word, a number or prose.
+_CERTAIN = 3  # Any text.
+_PASSWORD = 4  # Numbers too.
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_NAME_QUALIFIER = r" (by|for) .*|( (\d+|v|prod|production|dev|test|staging|live|value|string|header|hash|confirm\w*))+$"
+_DESCRIPTION = (  # A name that only tells about a credential, or a key or token of a kind that opens nothing.
+    r"\b(ids?|name|user|username|email|role|scopes?|type|method|provider|status|url|address|symbol|host|region|at)$"
+    r"|^(is|has|use|requires?|forgot) |rate ?limit"
+    r"|\b(idempotency|dedupe?|cache|public|publishable|primary|foreign|partition|sort|routing|object|s 3|storage|file"
+    r"|row|record|order|message|page|continuation|cursor|sync|design|map) ?(keys?|tokens?|sid|pin)$"
+)
+_CREDENTIAL_NAMES = {  # Searched for in a name's lower-case words, in this order.
+    _PASSWORD: r"(pass ?(word|wd|phrase|code)s?|pwd|\b(pw|pin|pin code|otp))$",
+    _CERTAIN: r"(secrets?|jwt|bearer|(api|access|private|secret|signing|encryption) ?keys?"
+    r"|(access|refresh|auth|session|api|bearer|\bid) ?token|(^|set |session |auth )cookies?"
+    r"|(^|proxy |x |http )authori[sz]ation|(^|smtp|imap|mail|db|sql|redis|ftp|admin|user|proxy) ?pass)$",
+    _LIKELY: r"(tokens?|credentials?|creds|auth)$",
+    _POSSIBLE: r"token|secret|cookie|credential|authori[sz]ation|authentication|sess(ion)?id|^conn"
+    r"|(keys?|auth|pass|password)\b|\b(pat|sid|sig|signature|dsn)\b",
+}
+_VENDOR_PREFIXES = (
+    r"sk-|[sr]k_(?:live|test)_|sk_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|GOCSPX-|hf_|gsk_"
+    r"|xai-|pplx-|r8_|npm_|SG\.|shpat_|pcsk_|tvly-|lsv2_|sb_secret_|sbp_|dop_v1_|nvapi-|vck_|lin_api_|ntn_|dapi"
+)
+_VENDOR_KEY_BODY = r"(?=[a-z_-]{0,40}[A-Z\d])[\w-]{12,}(?:\.[\w-]{16,})*"  # Unlike that of sk-learn-for-beginners.
+_TELLING_FORMS = (  # A pattern whose group may be a secret, and how much that form says of it.
+    (rf"(?:(?<![\w-])|(?<=\\n))((?:{_VENDOR_PREFIXES}){_VENDOR_KEY_BODY})", _CERTAIN),
+    (r"\b(A[KS]IA[A-Z\d]{16})\b", _CERTAIN),
+    (r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)", _CERTAIN),
+    (r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))", _CERTAIN),
+    (r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)", _CERTAIN),
+    (r"://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@", _CERTAIN),
+    (r"://([^/:@\s]+)@", _POSSIBLE),
+    (r"[Bb]earer +([\w.~+/=-]+)", _LIKELY),
+    (r"(?:Basic|Token|(?i:api[ _-]?key)(?: [a-z]+)?:?) +([\w+/=-]+)", _POSSIBLE),
+)
+_ENTRY_NAME = r"""(?<![\w.-])([\w.-]{1,64})\\{0,7}["']? {0,4}([:=]) {0,4}"""
+_JSON_STRING = r'"((?:[^"\\]|\\.)*)'
+_ENTRY_VALUE = (  # Quoted in one of three ways, a flat array, or bare.
+    rf"""{_JSON_STRING}|\\+"([^"\\]*)|'([^']*)|(?P<array>\[[^][]*\])|(?P<bare>[^\s&;"'\\{{\[][^\s&;"'\\]*)"""
+)
+_WORD_OR_NUMBER = r"\W{0,4}([^\W\d_]{0,12}|[\d.]{1,12}|0x[\da-fA-F]{40})\W{0,4}"  # The last is a coin's address.
+_UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
+
+_SPANS_WITH_COPIES = ("workflow_run", "workflow_step", "scorer_run", "scorer_step")
+_CALL_OPTIONS = frozenset(("requestContext", "providerOptions", "modelSettings"))
+_FIELDS_WITH_TEXT = ("input", "output", "error", "attributes", "metadata", "requestContext")
+_PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
+_SHORTEST_ECHO = 8
+
+
+@lru_cache(maxsize=2**12)
+def _suspicion(name: str, inherited: int = _HARMLESS) -> int:
+    """Say how surely a name means a credential, inside an object that hands down `inherited`."""
+    words = " ".join(_WORD.findall(name[-100:])).lower()
+    subject = re.sub(_NAME_QUALIFIER, "", words)  # Of secretsByName or OPENAI_KEY_PROD.
+    if re.search(_DESCRIPTION, subject):
+        return _POSSIBLE if inherited >= _CERTAIN else _HARMLESS
+    for level, pattern in _CREDENTIAL_NAMES.items():
+        if re.search(pattern, words if level == _POSSIBLE else subject):
+            return max(level, inherited)
+    return inherited
+
+
+def _is_secret(text: str, suspicion: int) -> bool:
+    if suspicion == _HARMLESS or text in ("", "true", "false", _MASK):
+        return False
+    if suspicion >= _CERTAIN:
+        is_count = len(text) < 4 and text.isdigit()  # As in "pass=41 fail=2".
+        return suspicion == _PASSWORD or not is_count
+    if " " in text:
+        return False
+    if suspicion == _LIKELY:
+        return not re.fullmatch(_WORD_OR_NUMBER, text)
+    return _looks_generated(text)
+
+
+def _looks_generated(text: str) -> bool:
+    """Tell whether a stretch of the text is too long for a word, or changes between cases and digits too often."""
+    if re.search(r"\.[a-z]{2,4}$", text):  # A file's name.
+        return False
+    for stretch in re.findall(r"[A-Za-z\d]{12,}", text):
+        words = _WORD.findall(stretch)
+        is_jumbled = len(words) >= 5 and len(stretch) / len(words) < 3.5
+        is_long = len(stretch) >= 18 and len(stretch) / len(words) >= 9 and not stretch.isdigit()
+        if is_jumbled or is_long or re.fullmatch(r"[\da-f]{24,}", stretch):
+            return True
+    return bool(re.fullmatch(_UUID, text))
+
+
+def _find_secrets(text: str) -> list[tuple[int, int]]:
+    """Return the start and end of everything in a text that its form gives away."""
+    places = [
+        match.span(1)
+        for pattern, suspicion in _TELLING_FORMS
+        for match in re.finditer(pattern, text)
+        if _is_secret(match[1], suspicion)
+    ]
+    if "=" in text or ":" in text:
+        places += _find_secret_entries(text)
+    return sorted(places)
+
+
+def _find_secret_entries(text: str) -> Iterator[tuple[int, int]]:
+    """Find credentials by their names in a query, a connection string, a header or JSON text."""
+    names, values, strings = map(re.compile, (_ENTRY_NAME, _ENTRY_VALUE, _JSON_STRING + '"'))
+    offset = 0
+    while name := names.search(text, offset):
+        suspicion, offset = _suspicion(name[1]), name.end()
+        value = values.match(text, offset) if suspicion else None
+        if not value:
+            continue
+        offset = value.end()
+        if value["bare"] and name[2] == ":":  # This may be prose, as in "password: required".
+            suspicion = _LIKELY if suspicion >= _CERTAIN else _POSSIBLE
+        candidates = strings.finditer(text, *value.span()) if value["array"] else [value]
+        for candidate in candidates:
+            group = candidate.lastindex or 0
+            if _is_secret(candidate[group], suspicion):
+                yield candidate.span(group)
+
+
+@lru_cache(maxsize=2**8)  # Mastra repeats the same few entries on every span of a trace.
+def _mask_text(text: str, name: str = "", inherited: int = _HARMLESS) -> str:
+    if _is_secret(text, _suspicion(name, inherited)):
+        return _MASK
+    pieces, offset = [], 0
+    for start, end in _find_secrets(text):
+        if start >= offset:
+            pieces += [text[offset:start], _MASK]
+        offset = max(offset, end)
+    return "".join(pieces) + text[offset:]
+
+
+def _mask(value: Any, name: str = "", inherited: int = _HARMLESS) -> Any:
+    """Copy the value that goes by `name`, without its credentials."""
+    if type(value) is dict:
+        return _mask_object(value, name, inherited)
+    if type(value) is str:
+        return _mask_text(value, name, inherited)
+    if type(value) is list:
+        return [_mask_list_member(member, name, inherited) for member in value]
+    if type(value) in (int, float) and _suspicion(name, inherited) == _PASSWORD:
+        return _MASK
+    return value
+
+
+def _mask_object(members: _Json, name: str, inherited: int) -> _Json:
+    handed_down = _suspicion(name, inherited)
+    if handed_down:  # An object such as `auth` mostly says who the user is, while `secrets` holds nothing else.
+        handed_down = min(handed_down, _POSSIBLE if "auth" in name.lower() else _CERTAIN)
+    masked = {}
+    for key, member in members.items():
+        masked[key] = _mask_text(member, key, handed_down) if type(member) is str else _mask(member, key, handed_down)
+    if "value" in members or "Value" in members:  # One entry of a list of settings, or else the value of `name`.
+        key = "value" if "value" in members else "Value"
+        label = next(filter(_is_label, map(members.get, ("name", "key", "Name", "Key"))), None)
+        masked[key] = _mask(_mask(masked[key], name, inherited), label or "")
+    return masked
+
+
+def _mask_list_member(member: Any, name: str, inherited: int) -> Any:
+    """Headers come as [name, value], and Mastra writes a Map's entries as [type, name, value]."""
+    if type(member) is list and len(member) in (2, 3) and _is_label(member[-2]):
+        *label, value = member
+        return [*_mask(label), _mask(value, label[-1], _suspicion(name, inherited))]
+    return _mask(member, name, inherited)
+
+
+def _is_label(value: Any) -> bool:
+    """Tell whether a value could name a setting, unlike "Rolling Pin"."""
+    return type(value) is str and " " not in value
+
+
+def _mask_settings(settings: Any) -> Any:
+    """Mask a model's settings, in which every header counts as a secret."""
+    masked = _mask(settings)
+    if type(masked) is not dict or not masked.get("headers"):
+        return masked
+    headers = masked["headers"]
+    return masked | {"headers": dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK}
+
+
+def _mask_copies(value: Any) -> Any:
+    """Scorers and Mastra's own workflows pass along a call's options, and whole spans. Mask those, and nothing else."""
+    if type(value) is list:
+        return [_mask_copies(member) for member in value]
+    if type(value) is not dict:
+        return value
+    masked = {}
+    for key, member in value.items():
+        if key in _CALL_OPTIONS:
+            masked[key] = _mask_settings(member) if key == "modelSettings" else _mask(member)
+        else:
+            masked[key] = _mask_copies(member)
+    if "traceId" in value or "isEvent" in value:  # A whole span.
+        masked |= _masked_own_fields(masked)
+    return masked
+
+
+def _masked_own_fields(span: _Json) -> _Json:
+    """Return the masked form of each field, other than input and output, that holds a credential."""
+    changes = {}
+    for field in ("metadata", "requestContext", "error"):
+        value = span.get(field)
+        if value and (masked := _mask(value)) != value:
+            changes[field] = masked
+    attributes = span.get("attributes")
+    if type(attributes) is dict:
+        for key in ("parameters", "providerOptions"):
+            if key in attributes and (masked := _mask_settings(attributes[key])) != attributes[key]:
+                attributes = changes["attributes"] = attributes | {key: masked}
+    return changes
+
+
+def _mask_span(span: _Json) -> _Json:
+    changes = _masked_own_fields(span)
+    if span.get("spanType") in _SPANS_WITH_COPIES:
+        for field in ("input", "output"):
+            if (masked := _mask_copies(span.get(field))) != span.get(field):
+                changes[field] = masked
+    return _with_masked(span, changes) if changes else span
+
+
+def _with_masked(span: _Json, changes: _Json) -> _Json:
+    """Copy a span with some fields in their masked form, and note that on it."""
+    masked = span | changes
+    for field, preview in _PREVIEWS.items():
+        if field in changes and type(span.get(preview)) is str:
+            masked[preview] = _mask_text(span[preview])
+    noted = span[_MASKED_FIELDS] if type(span.get(_MASKED_FIELDS)) is list else []
+    if fields := [field for field in ("input", "output") if field in changes or field in noted]:
+        masked[_MASKED_FIELDS] = fields
+    return masked
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if type(value) is str:
+        return change(value)
+    if type(value) is list:
+        return [_map_texts(member, change) for member in value]
+    if type(value) is dict:
+        return {key: _map_texts(member, change) for key, member in value.items()}
+    return value
+
+
+def _echoed_secrets(spans: list[_Json]) -> set[str]:
+    """Collect the credentials that errors quote, as a provider may echo the key that it rejects."""
+    pending = [span["error"] for span in spans if span.get("error")]
+    for value in pending:
+        pending += gc.get_referents(value)
+    texts = {value for value in pending if type(value) is str and _mask_text(value) != value}
+    found = {text[start:end] for text in texts for start, end in _find_secrets(text)}
+    # A password such as "postgres" would take every other use of that word with it.
+    return {secret for secret in found if len(secret) >= _SHORTEST_ECHO and not re.fullmatch(_WORD_OR_NUMBER, secret)}
+
+
+def _mask_spans(spans: list[_Json]) -> list[_Json]:
+    masked = [_mask_span(span) for span in spans]
+    if secrets := _echoed_secrets(spans):
+        echo = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
+        return [_mask_echoes(span, echo) for span in masked]
+    return masked
+
+
+def _mask_echoes(span: _Json, echo: re.Pattern[str]) -> _Json:
+    changes = {}
+    for field in (*_FIELDS_WITH_TEXT, *_PREVIEWS.values()):
+        if (masked := _map_texts(span.get(field), lambda text: echo.sub(_MASK, text))) != span.get(field):
+            changes[field] = masked
+    return _with_masked(span | changes, changes)
+
+
+# ---- 4. Clean --------------------------------------------------------------------------------------------------------
+
+_ROW_KINDS = ("metrics", "scores", "feedback")
+
+
+class _CleanTrace(NamedTuple):
+    """A trace that is safe to recurse into and to store. Its spans and rows are still unchecked."""
+
+    id: str
+    spans: list[_Json]
+    repaired: list[tuple[str, ...]]  # For each span, the fields that needed repair.
+    rows: dict[str, list[Any]]  # By kind, from all copies.
+    warnings: list[str]
+
+
+def _clean(trace_id: str, copies: Iterable[tuple[_Item, _Decoded]]) -> _CleanTrace:
+    """Make one trace of all its copies, whose spans must agree."""
+    spans: list[_Json] = []
+    rows: dict[str, list[Any]] = {kind: [] for kind in _ROW_KINDS}
+    for item, (value, needs_repair) in copies:
+        trace = _unwrap(value)
+        masked = _mask_spans(_raw_spans(trace))
+        if not spans:
+            first, spans, is_storable = item, masked, not needs_repair
+        elif _comparable(masked) != _comparable(spans):
+            places = f"items {first.position} and {item.position}"
+            raise _Fault(f"{places} are copies of this trace that differ; keep only the newest")
+        for kind in _ROW_KINDS:
+            if given := trace.get(kind):
+                rows[kind] += given if type(given) is list else [None]
+    warnings = []
+    if trace["traceId"] != trace_id:
+        warnings.append("traceId: NUL or a lone surrogate in the trace's id became U+FFFD")
+    if is_storable:
+        return _CleanTrace(trace_id, spans, [()] * len(spans), rows, warnings)
+    storable = _storable(spans)
+    return _CleanTrace(trace_id, storable, list(map(_changed_fields, spans, storable)), rows, warnings)
+
+
 def _raw_spans(trace: _Json) -> list[_Json]:
     """Return a trace's spans once they are known to be objects that are safe to recurse into."""
-    raws = trace.get("spans")
-    if type(raws) is not list or not raws:
-        raise _Fault(f"spans: {_quote(raws)} holds no root span; {_GET_FULL_TRACE}")
-    for raw in raws:
-        if type(raw) is not dict:
-            raise _Fault(f"spans: {_quote(raw)} is not a span; {_EXPORT_AGAIN}")
-    if _too_deep(gc.get_referents(*raws)):
-        raw, field = next((raw, field) for raw in raws for field in raw if _too_deep([raw[field]]))
+    spans = trace.get("spans")
+    if type(spans) is not list or not spans:
+        raise _Fault(f"spans: {_quote(spans)} holds no root span; {_GET_FULL_TRACE}")
+    for span in spans:
+        if type(span) is not dict:
+            raise _Fault(f"spans: {_quote(span)} is not a span; {_EXPORT_AGAIN}")
+    if _too_deep(gc.get_referents(*spans)):
+        span, field = next((span, field) for span in spans for field in span if _too_deep([span[field]]))
         problem = f"Kitaru cannot store a value nested more than {_MAX_NESTING} deep"
-        raise _span_fault(raw.get("spanId"), _quote(field), problem, "remove that value from the trace")
-    return raws
+        raise _SpanFault(span.get("spanId"), _quote(field), problem, "remove that value from the trace")
+    return spans
 
 
 def _too_deep(values: list[Any]) -> bool:
@@ -556,45 +952,107 @@ def _too_deep(values: list[Any]) -> bool:
     return any(type(value) in (dict, list) for value in values)
 
 
-def _read_spans(trace: _Json, trace_id: str, needs_repair: bool) -> dict[str, _Span]:
-    spans: dict[str, _Span] = {}
-    read = _read_repaired_span if needs_repair else _read_span
-    for raw in _raw_spans(trace):
-        span = read(raw, trace_id)
-        if spans.setdefault(span.id, span) is not span:
-            raise _span_fault(span.id, "spanId", "two spans have this id", "keep only the later of the two rows")
-    return spans
+def _comparable(spans: list[_Json]) -> list[str]:
+    return sorted(json.dumps(span, sort_keys=True) for span in spans)
 
 
-def _read_span(raw: _Json, trace_id: str) -> _Span:
-    span = _Span()
-    span.input, span.output = raw.pop("input", None), raw.pop("output", None)
-    attributes, started, ended = raw.pop("attributes", None), raw.pop("startedAt", None), raw.pop("endedAt", None)
-    fields: Any
-    span.fields = fields = {name: value for name, value in raw.items() if value is not None}
-    span.id, span.type, span.parent_id = fields.get("spanId"), fields.get("spanType"), fields.get("parentSpanId", "")
-    span.name, span.metadata = fields.get("name", span.type), fields.get("metadata", {})
-    span.attributes = attributes = {} if attributes is None else attributes
-    _check_fields(span, trace_id)
-    span.started = _instant(span, "startedAt", started)
-    span.ended = None if ended is None else _instant(span, "endedAt", ended)
-    if span.ended and span.ended < span.started:
-        raise _span_fault(span.id, "endedAt", "the span ends before it starts", "correct its times")
-    index = attributes.get("stepIndex") or attributes.get("sequenceNumber")
-    span.order = (span.started, index if type(index) is int else 0, span.id)
-    span.role = _ROLES.get(span.type)
-    if span.type == "memory_operation" and fields.get("entityType") in _PROCESSOR_ENTITIES:
-        span.role = _PROCESSOR
-    span.status = "completed" if span.ended or fields.get("isEvent") else "in_progress"
-    if "error" in fields:
-        span.status, span.error = "failed", _error_message(fields["error"])
-    return span
+def _storable(value: Any) -> Any:
+    """Copy a value, without what Kitaru would reject."""
+    if type(value) is str:
+        return _storable_text(value)
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    if type(value) is list:
+        return [_storable(member) for member in value]
+    if type(value) is not dict:
+        return value
+    copy = {key: _storable(member) for key, member in value.items()}
+    for number, key in enumerate(sorted(filter(_UNSTORABLE.search, value)), 1):
+        new_key = _storable_text(key)
+        while new_key in copy:
+            new_key += f"#{number}"
+        copy[new_key] = copy.pop(key)
+    return copy
 
 
-def _check_fields(span: _Span, trace_id: str) -> None:
+def _changed_fields(before: _Json, after: _Json) -> tuple[str, ...]:
+    return tuple(sorted(field for field in after if field not in before or after[field] != before[field]))
+
+
+# ---- 5. Spans and rows -----------------------------------------------------------------------------------------------
+
+_AGENT, _WORKFLOW = "agent_run", "workflow_run"
+_GENERATION, _STEP, _INFERENCE = "model_generation", "model_step", "model_inference"
+_TOOL, _PROCESSOR = "tool_call", "processor_run"
+_RUNS = (_AGENT, _WORKFLOW)
+_MODEL_SPANS = (_GENERATION, _STEP, _INFERENCE)
+_OUTSIDE_TOOLS = ("client_tool_call", "provider_tool_call")  # Mastra does not run these itself.
+_ROLES = {  # The span types that rules speak of. Rules look straight through a span of any other type.
+    **{kind: kind for kind in (_AGENT, _PROCESSOR, *_MODEL_SPANS)},
+    **dict.fromkeys((_TOOL, "mcp_tool_call", *_OUTSIDE_TOOLS), _TOOL),
+}
+_PROCESSOR_ENTITIES = (
+    *("input_processor", "input_step_processor", "output_processor", "output_step_processor"),
+    "tool_result_processor",
+)
+
+_TOTAL_METRICS = ("mastra_model_total_input_tokens", "mastra_model_total_output_tokens")  # Others repeat their cost.
+_SCALAR, _TEXT, _NUMBER = (str, bool, int, float), (str,), (int, float)
+_REQUIRED_ROW_FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "metrics": {"name": _TEXT, "spanId": _TEXT},
+    "scores": {"scorerId": _TEXT, "score": _NUMBER},
+    "feedback": {"feedbackType": _TEXT, "value": _SCALAR},
+}
+_ROW_FIELDS = {  # All that we read of a row. The first two may hold its id.
+    "metrics": ("metricId", "id", "spanId", "name", "estimatedCost", "costUnit", "costMetadata"),
+    "scores": ("scoreId", "id", "spanId", "scorerId", "score", "reason"),
+    "feedback": ("feedbackId", "id", "spanId", "feedbackType", "value", "comment", "feedbackSource", "source"),
+}
+
+
+class _Span:
+    """A checked span, which nothing changes later."""
+
+    __slots__ = (
+        *("id", "parent_id", "type", "role", "name", "started", "ended", "is_open", "error"),
+        *("input", "output", "attributes", "metadata", "fields", "repaired"),
+    )
+
+    def __init__(self, raw: _Json, repaired: tuple[str, ...]) -> None:
+        fields: Any = {name: value for name, value in raw.items() if value is not None}
+        self.id: Final[str] = fields.get("spanId")
+        self.parent_id: Final[str] = fields.get("parentSpanId", "")  # As exported. The tree has the real links.
+        self.type: Final[str] = fields.get("spanType")
+        self.name: Final[str] = fields.get("name", self.type)
+        self.input: Final[Any] = fields.pop("input", None)
+        self.output: Final[Any] = fields.pop("output", None)
+        self.attributes: Final[_Json] = fields.pop("attributes", {})
+        self.metadata: Final[_Json] = fields.get("metadata", {})
+        self.started: Final = _instant(self.id, "startedAt", fields.pop("startedAt", None))
+        self.ended: Final = _instant(self.id, "endedAt", fields.pop("endedAt")) if "endedAt" in fields else None
+        self.is_open: Final = not self.ended and not fields.get("isEvent")
+        self.error: Final = _error_message(fields["error"]) if "error" in fields else None
+        self.fields: Final[_Json] = fields  # All other fields that are not null, `metadata` and `error` among them.
+        self.repaired: Final = repaired
+        _check_fields(self)
+        # From core 1.68 the message history's processor is a `memory_operation`.
+        is_memory_processor = self.type == "memory_operation" and fields.get("entityType") in _PROCESSOR_ENTITIES
+        self.role: Final = _PROCESSOR if is_memory_processor else _ROLES.get(self.type)
+
+    @property
+    def run_id(self) -> str | None:
+        run_id = self.fields.get("runId") or self.metadata.get("runId")
+        return run_id if type(run_id) is str else None
+
+
+def _kind_fault(span: _Span, field: str, value: object, expected: str) -> _Fault:
+    return _SpanFault(span.id, field, f"{_quote(value)} is not {expected}")
+
+
+def _check_fields(span: _Span) -> None:
     is_plain_id = type(span.id) is str and 0 < len(span.id) <= _SURELY_SHORT_ID
     if not is_plain_id and (problem := _id_problem(span.id)):
-        raise _span_fault(span.name, "spanId", problem)
+        raise _SpanFault(span.name, "spanId", problem)
     if type(span.type) is not str:
         raise _kind_fault(span, "spanType", span.type, "text")
     if type(span.name) is not str:
@@ -605,13 +1063,13 @@ def _check_fields(span: _Span, trace_id: str) -> None:
         raise _kind_fault(span, "attributes", span.attributes, "an object")
     if type(span.metadata) is not dict:
         raise _kind_fault(span, "metadata", span.metadata, "an object")
-    if span.fields.get("isEvent", False) not in (False, True):
+    if span.fields.get("isEvent", False) not in (False, True):  # Core 1.10 writes 0 and 1, which are equal to these.
         raise _kind_fault(span, "isEvent", span.fields["isEvent"], "true or false")
-    if span.fields.get("traceId", trace_id) != trace_id:
-        raise _kind_fault(span, "traceId", span.fields["traceId"], "this trace's id")
+    if span.ended and span.ended < span.started:
+        raise _SpanFault(span.id, "endedAt", "the span ends before it starts", "correct its times")
 
 
-def _instant(span: _Span, field: str, text: Any) -> datetime:
+def _instant(span_id: str, field: str, text: Any) -> datetime:
     try:
         instant = datetime.fromisoformat(text)
         if instant.tzinfo is not UTC and instant.tzinfo:
@@ -621,253 +1079,302 @@ def _instant(span: _Span, field: str, text: Any) -> datetime:
     except (TypeError, ValueError, OverflowError):
         pass
     problem = f"{_quote(text)} is not a time with a zone, within the years 1 to 9999"
-    raise _span_fault(span.id, field, problem, "write it like 2026-01-31T09:30:00.000Z")
+    raise _SpanFault(span_id, field, problem, "write it like 2026-01-31T09:30:00.000Z")
 
 
-def _read_repaired_span(raw: _Json, trace_id: str) -> _Span:
-    storable = _storable(raw)
-    repaired = tuple(sorted(field for field in storable if field not in raw or storable[field] != raw[field]))
-    span = _read_span(storable, trace_id)
-    span.repaired = repaired
-    for field in repaired:
-        _warn(span, f"{_quote(field)}: NUL or a lone surrogate became U+FFFD, or a non-finite number became null")
-    return span
+def _read_spans(trace: _CleanTrace) -> dict[str, _Span]:
+    spans: dict[str, _Span] = {}
+    for span in map(_Span, trace.spans, trace.repaired):
+        if span.fields.get("traceId", trace.id) != trace.id:
+            raise _kind_fault(span, "traceId", span.fields["traceId"], "this trace's id")
+        if span.id in spans:
+            raise _SpanFault(span.id, "spanId", "two spans have this id", "keep only the later of the two rows")
+        spans[span.id] = span
+    return spans
 
 
-def _storable(value: Any) -> Any:
-    """Copy a value, without what Kitaru would reject."""
-    if type(value) is str:
-        return _UNSTORABLE.sub("\ufffd", value)
-    if type(value) is float:
-        return value if math.isfinite(value) else None
-    if type(value) is list:
-        return [_storable(member) for member in value]
-    if type(value) is not dict:
-        return value
-    copy = {key: _storable(member) for key, member in value.items()}
-    for number, key in enumerate(sorted(filter(_UNSTORABLE.search, value)), 1):
-        new_key = _storable(key)
-        while new_key in copy:
-            new_key += f"#{number}"
-        copy[new_key] = copy.pop(key)
-    return copy
+def _about_span(span: _Span, text: str) -> str:
+    return f"span {_quote(span.id)}, {text}"
 
 
-# ---- 5. Credentials --------------------------------------------------------------------------------------------------
-# Mastra copies a call's context and settings onto its spans, secrets included.
+class _Rows(NamedTuple):
+    """A trace's usable rows, each once."""
 
-_MASK = "[REDACTED]"
-_WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
-_CREDENTIAL_STEM = (  # Anywhere in a key, once its case and punctuation are gone.
-    r"token(?!i[sz])|secret(?!ar)|pass(word|wd|phrase|code)|pwd|cookie|credential|authori[sz]ation|bearer|jwt"
-    r"|conn(ection)?str|(api|access|private)key|(auth|dbpass)$"
-)
-_CREDENTIAL_WORDS = frozenset("auth oauth authentication creds pass pat dsn otp".split())
-_HARMLESS_LAST_WORDS = frozenset(  # As in tokenCount and authMethod.
-    "count limit usage budget cost rate balance type provider method mode status consent scope name at ttl".split()
-)
-_PROVIDER_STATISTICS = r"^(?=.*rate ?limit).*tokens|tokens details$"  # From responses, which Mastra puts in metadata.
-_HARMLESS_KINDS_OF_KEY = frozenset(  # As in cacheKey and keyPoints. A key of any other kind may be a vendor's.
-    "cache idempotency partition sort primary foreign public object routing tenant project issue translation "
-    "feature flag prompt template workflow experiment list file locale id points facts findings terms topics".split()
-)
-_WORDS_THAT_NAME_NO_KEY = frozenset("monkey donkey turkey hotkey hockey whiskey".split())
-_BEARER = ("Bearer ", "bearer ")
-_URL_WITH_PASSWORD = r"[\w+.:-]+?://[^/@:\s]*+:[^/@\s]++@"
-_ENTRY_IN_URL = r"[?&;](?P<key>[\w.-]++)=(?P<value>[^&;#\s\"\\]++)"
-_ENTRY_IN_JSON = r'"(?P<key>[\w. -]++)"\s*+:\s*+"(?P<value>(?>(?:[^"\\]+|\\.)+))'
-_WORKFLOW_SPANS = (_WORKFLOW, "workflow_step")
-_CALL_OPTIONS = ("requestContext", "providerOptions", "modelSettings")
+    metrics: dict[str, list[_Json]]  # By span id.
+    scores: list[_Json]
+    feedback: list[_Json]
+    warnings: list[str]
 
 
-def _words(key: str) -> list[str]:
-    return _WORD_BREAK.sub(" ", key).lower().split()
+def _read_rows(trace: _CleanTrace, spans: Container[str]) -> _Rows:
+    usable: dict[str, dict[str, _Json]] = {kind: {} for kind in _ROW_KINDS}
+    warnings = []
+    for kind, raw_rows in trace.rows.items():
+        for raw in raw_rows:
+            if problem := _row_problem(kind, raw, trace.id):
+                warnings.append(f"{kind}: a row was dropped, as {problem}")
+                continue
+            row = _cut_row(kind, raw)
+            usable[kind].setdefault(_row_identity(kind, row), _storable(row))
+    metrics = defaultdict(list)
+    for row in usable["metrics"].values():
+        if row["name"] in _TOTAL_METRICS and row["spanId"] in spans:
+            metrics[row["spanId"]].append(row)
+        elif row["name"] in _TOTAL_METRICS:
+            warnings.append(f"metrics: a row was dropped, as its span {_quote(row['spanId'])} is not in the trace")
+    scores, feedback = list(usable["scores"].values()), list(usable["feedback"].values())
+    return _Rows(dict(metrics), scores, feedback, list(dict.fromkeys(warnings)))
 
 
-@lru_cache(maxsize=2**12)
-def _names_credential(key: str) -> bool:
-    words = _words(key)
-    subject = words[: words.index("by", 1)] if "by" in words[1:] else words  # As in secretsByName.
-    if not words or subject[-1] in _HARMLESS_LAST_WORDS or re.search(_PROVIDER_STATISTICS, " ".join(words)):
-        return False
-    if re.search(_CREDENTIAL_STEM, "".join(words)) or _CREDENTIAL_WORDS.intersection(words):
-        return True
-    if words[0] in ("key", "keys"):
-        return words[-1] not in _HARMLESS_KINDS_OF_KEY
-    phrase = " ".join(word for word in words if word.removesuffix("s") not in _WORDS_THAT_NAME_NO_KEY)
-    return not _HARMLESS_KINDS_OF_KEY.issuperset(re.findall(r"\b([a-z\d]+?) ?keys?\b", phrase))
+def _row_problem(kind: str, row: Any, trace_id: str) -> str | None:
+    if type(row) is not dict:
+        return "it is not an object in a list"
+    if row.get("traceId") not in (None, trace_id):
+        return "it belongs to another trace"
+    for field, types in _REQUIRED_ROW_FIELDS[kind].items():
+        value: Any = row.get(field)
+        is_unbounded = type(value) in _NUMBER and not abs(value) <= sys.float_info.max
+        if type(value) not in types or is_unbounded:
+            return f"its {field} is {_quote(value)}"
+    return None
 
 
-def _is_credential(key: Any, value: Any) -> bool:
-    """A flag or a count of tokens is none, whatever its key."""
-    if type(key) is not str or not _names_credential(key) or value is None or type(value) is bool:
-        return False
-    counts = value.values() if type(value) is dict else [value]
-    names_count = re.search(r"tokens\b|max ?token\b", " ".join(_words(key)))
-    return not (names_count and all(re.fullmatch(r"-?[\d.]+", str(n)) for n in counts))
+def _cut_row(kind: str, row: _Json) -> _Json:
+    """Keep only what we read. Mastra's rows also repeat the trace's metadata, and some its request context."""
+    cut = {field: row[field] for field in (*_ROW_FIELDS[kind], "timestamp") if type(row.get(field)) in _SCALAR}
+    if kind == "metrics" and (error := _at(row, "costMetadata", "error")):
+        cut["costMetadata"] = {"error": _error_message(error)}
+    return cut | {field: _mask_text(cut[field]) for field in ("reason", "comment") if type(cut.get(field)) is str}
 
 
-def _mask_credentials(value: Any) -> Any:
-    """Mask in place, and return the value."""
-    if type(value) is str:
-        return _mask_text(value)
-    if type(value) is dict:
-        if "value" in value and _is_credential(value.get("name", value.get("key")), value["value"]):
-            value["value"] = _MASK
-        for key, member in value.items():
-            value[key] = _MASK if _names_credential(key) and _is_credential(key, member) else _mask_credentials(member)
-    elif type(value) is list:
-        for entry in value:  # Headers come as [key, value], and Mastra writes a Map's entries as [type, key, value].
-            if type(entry) is list and len(entry) in (2, 3) and _is_credential(*entry[-2:]):
-                entry[-1] = _MASK
-        value[:] = map(_mask_credentials, value)
-    return value
+def _row_identity(kind: str, row: _Json) -> str:
+    own_id, other_id, *_ = _ROW_FIELDS[kind]
+    return str(row.get(own_id) or row.get(other_id) or row)
 
 
-def _mask_text(text: str) -> str:
-    if text.startswith(_BEARER) or ("@" in text and re.match(_URL_WITH_PASSWORD, text)):
-        return _MASK
-    if '"' in text:
-        text = re.sub(_ENTRY_IN_JSON, _mask_entry, text)
-    return re.sub(_ENTRY_IN_URL, _mask_entry, text) if "://" in text else text
+# ---- 6. Tree ---------------------------------------------------------------------------------------------------------
+
+_Parents = dict[_Span, _Span]
+_Children = dict[_Span, list[_Span]]
+_REATTACH = "set missing_parents to 'reattach' (--missing-parents reattach)"
 
 
-def _mask_entry(entry: re.Match[str]) -> str:
-    is_credential = _is_credential(entry["key"], entry["value"])
-    return entry[0].removesuffix(entry["value"]) + _MASK if is_credential else entry[0]
+class _NoRoot(_SpanFault):
+    """The spans are a fragment of a run whose own span is not in the trace, or not yet."""
 
 
-def _mask_parameters(parameters: Any) -> None:
-    if headers := _at(_mask_credentials(parameters), "headers"):
-        parameters["headers"] = dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK
-
-
-def _mask_call_options(options: _Json) -> None:
-    """With `includeInternalSpans`, Mastra's own workflows pass a call's options along, and whole spans within them."""
-    pending: list[Any] = [options]
-    for holder in pending:
-        if type(holder) is dict:
-            _mask_credentials(holder.get("requestContext"))
-            _mask_credentials(holder.get("providerOptions"))
-            _mask_parameters(holder.get("modelSettings"))
-            if "traceId" in holder:
-                _mask_credentials(holder.get("metadata"))
-                _mask_parameters(_at(holder, "attributes", "parameters"))
-        pending += gc.get_referents(holder)
-
-
-def _mask_spans(spans: Iterable[_Span]) -> None:
-    metadata = context = None  # Mastra hands both down to most spans. What equals a masked value needs no masking.
-    for span in spans:
-        if span.metadata != metadata:
-            metadata = _mask_credentials(span.metadata)
-        if span.fields.get("requestContext", context) != context:
-            context = span.fields["requestContext"] = _mask_credentials(span.fields["requestContext"])
-        if "providerOptions" in span.attributes:
-            _mask_credentials(span.attributes["providerOptions"])
-        if parameters := span.attributes.get("parameters"):
-            _mask_parameters(parameters)
-        if span.type in _WORKFLOW_SPANS:
-            for value in (span.input, span.output):
-                if type(value) is dict and not value.keys().isdisjoint(_CALL_OPTIONS):
-                    _mask_call_options(value)
-
-
-# ---- 6. Tree building ------------------------------------------------------------------------------------------------
-
-_IN_ORDER = operator.attrgetter("order")
-
-
-class _Tree(NamedTuple):
+class _Tree:
     """One invocation, which becomes one session."""
 
-    spans: list[_Span]  # Depth-first, from the root.
-    segments: list[_Span]  # The root, then its resumptions.
-    runs: list[list[_Span]]  # The segments of every run that began in this tree.
+    def __init__(self, root: _Span, links: _Links, trace_id: str) -> None:
+        self.root: Final = root
+        self.spans: Final = _depth_first(root, links.children)
+        self.parents: Final = links.parents
+        self.children: Final = links.children
+        self.marked_resumed: Final = links.marked_resumed
+        self.reattached: Final = [span for span in self.spans if span in links.reattached] if links.reattached else []
+        # A scorer that judges this very trace is no part of the run's work, so all that follows leaves it out.
+        self.judges: Final = _judges(self.spans, links.parents, trace_id)
+        self.work: Final = [span for span in self.spans if span not in self.judges] if self.judges else self.spans
+        self.runs: Final = _runs_among(self.work, links.first_segments)  # The segments of each run.
+        self.segments: Final = next((segments for segments in self.runs if segments[0] is root), [root])
+        self.by_role: Final[dict[str, list[_Span]]] = defaultdict(list)
+        self.owners: Final[_Parents] = {}  # A span's nearest ancestor that has a role.
+        self._members: Final[dict[tuple[_Span | None, str], list[_Span]]] = defaultdict(list)
+        for span in self.work:
+            parent = links.parents.get(span)
+            owner = parent if not parent or parent.role else self.owners.get(parent)
+            if owner:
+                self.owners[span] = owner
+            if span.role:
+                self.by_role[span.role].append(span)
+                self._members[owner, span.role].append(span)
+
+    def members(self, owner: _Span, role: str) -> list[_Span]:
+        """List the descendants that have this role, with no other role in between."""
+        return self._members.get((owner, role), [])
+
+    def owner(self, span: _Span, role: str) -> _Span | None:
+        owner = self.owners.get(span)
+        return owner if owner and owner.role == role else None
+
+    def turns(self, owner: _Span) -> list[_Span]:
+        """List the steps, or the inferences where steps are not exported."""
+        return self.members(owner, _STEP) or self.members(owner, _INFERENCE)
+
+    def main_generation(self, run: _Span) -> _Span | None:
+        """Return the generation that runs an agent's loop. A later one only writes the thread's title."""
+        if run.type == _GENERATION:  # It stands in for a run whose own span was lost.
+            return run
+        return min(self.members(run, _GENERATION), key=attrgetter("started"), default=None)
 
 
-def _build_trees(spans: dict[str, _Span], reattach: bool) -> list[_Tree]:
-    ordered = sorted(spans.values(), key=_IN_ORDER)
-    runs = _join_resumptions([span for span in ordered if span.type in _RUNS], spans)
-    tops = []
-    for span in ordered:
-        if span.parent_id in spans:
-            spans[span.parent_id].children.append(span)
-        else:
-            tops.append(span)
-    roots = _choose_roots(tops, ordered[0])
-    if len(tops) > len(roots):
-        strays = sorted(set(tops) - set(roots), key=_IN_ORDER)
-        if not reattach:
-            _refuse_orphans(strays)
-        _adopt(roots, strays)
-    trees = []
-    for root in roots:
-        root.parent_id = ""
-        subtree = _walk(root)
-        own_runs = [runs[span.id] for span in subtree if span.id in runs]
-        trees.append(_Tree(subtree, runs.get(root.id, [root]), own_runs))
+class _Links(NamedTuple):
+    """How the spans of a whole trace hang together."""
+
+    roots: list[_Span]
+    parents: _Parents
+    children: _Children
+    reattached: set[_Span]  # Orphans, which we gave a parent.
+    first_segments: _Parents  # For each segment of each run, the run's first. In order of time.
+    marked_resumed: set[_Span]
+
+
+def _build_trees(spans: dict[str, _Span], trace_id: str, reattach: bool) -> list[_Tree]:
+    ordered = sorted(spans.values(), key=_sibling_order)
+    links = _link(ordered, spans, trace_id, reattach)
+    trees = [_Tree(root, links, trace_id) for root in links.roots]
     if sum(len(tree.spans) for tree in trees) < len(spans):
         reached = {span for tree in trees for span in tree.spans}
         raise _cycle_fault(next(span for span in ordered if span not in reached))
     return trees
 
 
-def _cycle_fault(span: _Span) -> _Fault:
-    return _span_fault(span.id, "parentSpanId", f"{_quote(span.parent_id)} leads into a cycle, never to a root")
-
-
-def _refuse_orphans(strays: list[_Span]) -> None:
-    for stray in strays:
-        if stray.parent_id:
-            remedy = "if a span filter dropped it, set missing_parents to 'reattach' (--missing-parents reattach)"
-            raise _span_fault(stray.id, "parentSpanId", f"{_quote(stray.parent_id)} is absent", remedy)
-
-
-def _join_resumptions(ordered_runs: list[_Span], spans: dict[str, _Span]) -> dict[str, list[_Span]]:
-    """Return each run's segments under the id of its first. A resumption with no parent goes under that one."""
-    runs: dict[str, list[_Span]] = {}
-    latest: dict[tuple[str, str, str | None], list[_Span]] = {}
-    marked = {span: _marked_resumed(span, spans.get(span.parent_id)) for span in ordered_runs}
-    for span in sorted(ordered_runs, key=lambda span: (span.started, marked[span])):
-        identity = (span.type, str(span.fields.get("entityId")), _run_id(span))
-        segments = latest.get(identity)
-        if segments and (marked[span] or _resumes_unmarked(span, segments[-1])):
-            span.resumes = segments[-1].was_resumed = True
-            segments.append(span)
-            if span.parent_id not in spans:
-                span.parent_id = segments[0].id
-        else:
-            runs[span.id] = latest[identity] = [span]
-    return runs
-
-
-def _marked_resumed(run: _Span, parent: _Span | None = None) -> bool:
-    if run.name.endswith(" (resumed)"):
-        return True
-    # Metadata is inherited, so a new run inside a resumed step has the step's mark without resuming anything.
-    mark = ("resumed", "resumedFromSpanId")
-    inherited = parent and parent.type not in _RUNS and all(parent.metadata.get(k) == run.metadata.get(k) for k in mark)
-    return run.metadata.get("resumed") is True and not inherited
-
-
-def _resumes_unmarked(run: _Span, previous: _Span) -> bool:
-    """Old versions leave a suspended agent open, and resume it under the same run id with no input."""
-    return run.type == _AGENT and not previous.ended and not run.input and bool(_run_id(run))
-
-
-def _choose_roots(tops: list[_Span], first: _Span) -> list[_Span]:
-    """Choose among the spans whose parent is not in the trace."""
+def _link(ordered: list[_Span], spans: dict[str, _Span], trace_id: str, reattach: bool) -> _Links:
+    parents = {span: spans[span.parent_id] for span in ordered if span.parent_id in spans}
+    segments = [span for span in ordered if span.type in _RUNS]
+    marked = {span for span in segments if _is_marked_resumed(span, parents.get(span))}
+    first_segments = _find_first_segments(segments, marked)
+    for segment, first in first_segments.items():
+        if segment is not first:  # On core 1.51 a resumed agent names a parent that is not exported.
+            parents.setdefault(segment, first)
+    tops = [span for span in ordered if span not in parents]
     if not tops:
-        raise _cycle_fault(first)
+        raise _cycle_fault(ordered[0])
+    roots = _choose_roots([top for top in tops if not _judges_trace(top, trace_id)] or tops, segments, reattach)
+    orphans = []
+    if len(tops) > len(roots):
+        is_root = set(roots)
+        strays = [top for top in tops if top not in is_root]
+        orphans = [stray for stray in strays if stray.parent_id and not _judges_trace(stray, trace_id)]
+        if orphans and not reattach:
+            problem = f"{_quote(orphans[0].parent_id)} is absent"
+            raise _SpanFault(orphans[0].id, "parentSpanId", problem, f"if a span filter dropped it, {_REATTACH}")
+        parents |= _adopt(roots, strays, _children(ordered, parents))
+    return _Links(roots, parents, _children(ordered, parents), set(orphans), first_segments, marked)
+
+
+def _sibling_order(span: _Span) -> tuple[datetime, int, str]:
+    number = span.attributes.get("stepIndex") or span.attributes.get("sequenceNumber")
+    return span.started, number if type(number) is int else 0, span.id
+
+
+def _children(ordered: list[_Span], parents: _Parents) -> _Children:
+    children = defaultdict(list)
+    for span in ordered:
+        if span in parents:
+            children[parents[span]].append(span)
+    return dict(children)
+
+
+def _depth_first(top: _Span, children: _Children) -> list[_Span]:
+    spans, stack = [], [top]
+    while stack:
+        span = stack.pop()
+        spans.append(span)
+        if span in children:
+            stack += children[span][::-1]
+    return spans
+
+
+def _cycle_fault(span: _Span) -> _Fault:
+    return _SpanFault(span.id, "parentSpanId", f"{_quote(span.parent_id)} leads into a cycle, never to a root")
+
+
+def _judges_trace(span: _Span, trace_id: str) -> bool:
+    """Under the OpenTelemetry bridge, a live scorer writes into the trace that it judges."""
+    return span.metadata.get("targetTraceId") == trace_id
+
+
+def _judges(depth_first: list[_Span], parents: _Parents, trace_id: str) -> set[_Span]:
+    judges = {span for span in depth_first if "targetTraceId" in span.metadata and _judges_trace(span, trace_id)}
+    if judges:
+        for span in depth_first:
+            if parents.get(span) in judges:
+                judges.add(span)
+    return judges
+
+
+def _is_marked_resumed(run: _Span, parent: _Span | None) -> bool:
+    if run.name.endswith((" (resumed)", " (recovered)")):
+        return True
+    if run.metadata.get("resumed") is not True and run.metadata.get("recovered") is not True:
+        return False
+    if not parent or parent.type in _RUNS:
+        return True
+    # Metadata is inherited, so a new run inside a resumed step has the step's marks without resuming anything.
+    return any(
+        parent.metadata.get(key) != run.metadata.get(key) for key in ("resumed", "recovered", "resumedFromSpanId")
+    )
+
+
+def _find_first_segments(segments: list[_Span], marked: set[_Span]) -> _Parents:
+    first_segments: _Parents = {}
+    latest: dict[tuple[str, str, str | None], _Span] = {}
+    for segment in sorted(segments, key=lambda segment: (segment.started, segment in marked)):
+        identity = (segment.type, str(segment.fields.get("entityId")), segment.run_id)
+        previous = latest.get(identity)
+        if previous and (segment in marked or _resumes_unmarked(segment, previous)):
+            first_segments[segment] = first_segments[previous]
+        else:
+            first_segments[segment] = segment
+        latest[identity] = segment
+    return first_segments
+
+
+def _resumes_unmarked(segment: _Span, previous: _Span) -> bool:
+    """Core 1.10 and 1.30 leave a suspended agent open, and resume it under the same run id with no input."""
+    return segment.type == _AGENT and not previous.ended and not segment.input and bool(segment.run_id)
+
+
+def _runs_among(spans: list[_Span], first_segments: _Parents) -> list[list[_Span]]:
+    runs = defaultdict(list)
+    for span in spans:
+        if span in first_segments:
+            runs[first_segments[span]].append(span)
+    for first, segments in runs.items():
+        if len(segments) > 1:
+            segments.sort(key=lambda segment: (segment is not first, segment.started))
+    return list(runs.values())
+
+
+def _choose_roots(tops: list[_Span], segments: list[_Span], reattach: bool) -> list[_Span]:
+    """Choose among the spans whose parent is not in the trace."""
     runs = [span for span in tops if span.type in _RUNS]
-    if runs:  # If each names a parent, those parents belong to an outside tracer.
-        return [run for run in runs if not run.parent_id] or runs
+    if parentless_runs := [run for run in runs if not run.parent_id]:
+        return parentless_runs
+    if runs:
+        return _roots_under_outside_parents(runs, segments)
     parentless = [span for span in tops if not span.parent_id]
-    if len(parentless) != 1:
-        problem = f"the trace has no root, as no run stands above this {_quote(tops[0].type)} span"
-        raise _span_fault(tops[0].id, "parentSpanId", problem, "export the whole trace, with its run spans")
-    return parentless
+    if len(parentless) == 1:
+        return parentless
+    generations = [span for span in tops if span.type == _GENERATION and span.parent_id]
+    if generations and reattach:
+        return generations[:1]
+    top = (generations or tops)[0]
+    problem = f"the trace has no root, as no run stands above this {_quote(top.type)} span"
+    remedy = "export the whole trace once it has finished"
+    if generations:
+        remedy += f", or if the run's own span was lost, {_REATTACH}"
+    raise _NoRoot(top.id, "parentSpanId", problem, remedy)
+
+
+def _roots_under_outside_parents(runs: list[_Span], segments: list[_Span]) -> list[_Span]:
+    """A missing parent belongs to an outside tracer, unless the run names another run as its root."""
+
+    def entity(span: _Span, prefix: str) -> tuple[str | None, str | None]:
+        return _text_or_none(span.fields.get(f"{prefix}Type")), _text_or_none(span.fields.get(f"{prefix}Id"))
+
+    present = {entity(segment, "entity") for segment in segments}
+    roots = []
+    for run in runs:
+        named = entity(run, "rootEntity")  # Only some stores keep it.
+        if None in named or named == entity(run, "entity"):
+            roots.append(run)
+        elif named not in present:
+            problem = f"the trace has no root, as this is a fragment of {_quote(named[1])}, whose run is not stored yet"
+            raise _NoRoot(run.id, "rootEntityId", problem, "export the trace again once that run has finished")
+    return roots or runs
 
 
 class _Hosts:
@@ -877,315 +1384,269 @@ class _Hosts:
         self._by_run: dict[str | None, list[_Span]] = {None: []}  # None holds those for a stray of any run.
 
     def offer(self, span: _Span, to_other_runs: bool) -> None:
-        for run_id in {_run_id(span), None} if to_other_runs else {_run_id(span)}:
-            self._by_run.setdefault(run_id, []).append(span)
+        self._by_run.setdefault(span.run_id, []).append(span)
+        if to_other_runs and span.run_id is not None:
+            self._by_run[None].append(span)
 
     def find(self, stray: _Span) -> _Span | None:
         """Return the latest host that was open as the stray began, from the stray's own run if that has any."""
-        stack = self._by_run.get(_run_id(stray), self._by_run[None])
+        stack = self._by_run.get(stray.run_id, self._by_run[None])
         while len(stack) > 1 and (stack[-1].ended or _LAST_INSTANT) < stray.started:
             stack.pop()
         return stack[-1] if stack else None
 
 
-def _adopt(roots: list[_Span], strays: list[_Span]) -> None:
-    """Hang a parentless span under a root, an orphaned generation under a run, and any other under either."""
-    # No span is offered before the top of its own subtree has been placed, so no cycle can form.
-    tops = [*roots, *sorted(strays, key=lambda span: (span.type not in _RUNS, span.type != _GENERATION))]
-    sweep = [(max(top.started, span.started), span, top) for top in tops for span in _walk(top)]
-    only_roots, only_runs, anywhere = _Hosts(), _Hosts(), _Hosts()
-    is_root, is_stray, adoptive = set(roots), set(strays), set()
-    for _, span, top in sorted(sweep, key=operator.itemgetter(0)):
-        if span in is_stray:
-            hosts = only_roots if not span.parent_id else only_runs if span.type == _GENERATION else anywhere
-            adoptive.add(host := hosts.find(span) or roots[0])
-            _attach(span, host)
-        is_run = span.type in _RUNS
-        for hosts, fits in (
-            (only_roots, span in is_root),
-            (only_runs, is_run),
-            (anywhere, is_run or span.type == _GENERATION),
-        ):
-            if fits:  # Of two stranded sub-agents that overlap in time, neither called the other.
-                hosts.offer(span, to_other_runs=top in is_root)
-    for host in adoptive:
-        host.children.sort(key=_IN_ORDER)
+def _adopt(roots: list[_Span], strays: list[_Span], children: _Children) -> _Parents:
+    """Find a root for a parentless span, a run for an orphaned generation, and a run or generation for any other."""
+    is_root = set(roots)
+    among_roots, among_runs, among_all = _Hosts(), _Hosts(), _Hosts()
+    adopted = {}
+    for span, top in _in_order_of_adoption(roots, strays, children):
+        if span in is_root:
+            among_roots.offer(span, to_other_runs=True)
+        elif span is top and not span.parent_id:
+            adopted[span] = among_roots.find(span) or roots[0]
+        elif span is top and span.type == _GENERATION:
+            adopted[span] = among_runs.find(span) or roots[0]
+        elif span is top:
+            adopted[span] = among_all.find(span) or roots[0]
+        # Of two stranded sub-agents that overlap in time, neither called the other.
+        to_other_runs = top in is_root
+        if span.type in _RUNS:
+            among_runs.offer(span, to_other_runs)
+        if span.type in _RUNS or span.type == _GENERATION:
+            among_all.offer(span, to_other_runs)
+    return adopted
 
 
-def _attach(stray: _Span, host: _Span) -> None:
-    if stray.parent_id:
-        stray.reattached = True
-        _warn(stray, f"parentSpanId: {_quote(stray.parent_id)} is absent; reattached under {_quote(host.id)}")
-    stray.parent_id = host.id
-    host.children.append(stray)
-
-
-def _walk(top: _Span) -> list[_Span]:
-    """List a subtree depth-first, and give each span its members."""
-    subtree, stack = [], [top]
-    top.members = []
-    while stack:
-        span = stack.pop()
-        subtree.append(span)
-        if span.children:
-            for child in span.children:
-                if child.role:
-                    span.members.append(child)
-                child.members = [] if child.role else span.members
-            stack += reversed(span.children)
-    return subtree
-
-
-def _members(span: _Span, role: str) -> list[_Span]:
-    return [member for member in span.members if member.role == role]
-
-
-def _main_generation(run: _Span) -> _Span | None:
-    """Return the generation that runs an agent's loop. A later one only writes the thread's title."""
-    return min(_members(run, _GENERATION), key=_IN_ORDER, default=None) if run.type == _AGENT else None
+def _in_order_of_adoption(roots: list[_Span], strays: list[_Span], children: _Children) -> list[tuple[_Span, _Span]]:
+    """Pair each span with the top of its subtree, in order of time, but never before that top: so no cycle can form."""
+    hosts_first = sorted(strays, key=lambda stray: (stray.type not in _RUNS, stray.type != _GENERATION))
+    pairs = [(span, top) for top in (*roots, *hosts_first) for span in _depth_first(top, children)]
+    return sorted(pairs, key=lambda pair: max(pair[0].started, pair[1].started))
 
 
 # ---- 7. Status -------------------------------------------------------------------------------------------------------
-# Most bad endings leave no `error` on the run, and each Mastra version marks them in another place.
+# Most bad endings leave no `error` on the run, and each Mastra version marks them in another place. Only LibSQL keeps
+# the `outcome` of core 1.85, so it is read last.
 
-_ABORTED, _TRIPPED = "The run was aborted", "A tripwire stopped the run"
+_COMPLETED, _FAILED, _IN_PROGRESS = "completed", "failed", "in_progress"
+_ABORTED, _TRIPPED, _MODEL_FAILED = "The run was aborted", "A tripwire stopped the run", "The model call failed"
 _BAD_FINISH_REASONS = {
-    "error": "The model call failed",
+    "error": _MODEL_FAILED,
     "aborted": _ABORTED,
     "abort": _ABORTED,  # A durable agent's spelling.
     "tripwire": "An abort or a tripwire stopped the run",
+    "content-filter": "The provider's content filter stopped the answer",
 }
+_BAD_AGENT_STATES = {"aborted": _ABORTED, "interrupted": "The run was interrupted"}
+_BAD_WORKFLOW_STATES = {"failed": "The workflow failed", "canceled": "The workflow was canceled", "tripwire": _TRIPPED}
 _BAD_OUTCOMES = {"error": "The run failed", "abort": _ABORTED, "interrupted": _ABORTED, "blocked": _TRIPPED}
-_BAD_WORKFLOW_STATUSES = {
-    "failed": "The workflow failed",
-    "canceled": "The workflow was canceled",
-    "tripwire": _TRIPPED,
-}
-_WAITING = ("suspended", "suspend", "paused", "waiting")
+_WAITING_STATES = ("suspended", "suspend", "paused", "waiting")
 
 
-def _judge_run(run: _Span) -> None:
-    if run.error:
-        return
-    generation, outcome = _main_generation(run), run.fields.get("outcome")
-    finish_reason = generation and generation.attributes.get("finishReason")
-    if run.type == _AGENT:
-        state = _at(run.output, "status")
-        run.error = _agent_failure(run, generation) or (_ABORTED if state == "aborted" else None)
-    else:  # A workflow's output is the user's data, never a marker.
-        state = run.attributes.get("status")
-        run.error = _workflow_failure(run, str(state))
-    run.error = run.error or _BAD_FINISH_REASONS.get(str(finish_reason)) or _BAD_OUTCOMES.get(str(outcome))
-    if run.error:
-        run.status = "failed"
-    elif run.ended and not run.was_resumed and (state in _WAITING or finish_reason in _WAITING or outcome in _WAITING):
-        run.status = "in_progress"
+class _Statuses(NamedTuple):
+    errors: dict[_Span, str]  # Of the failed spans.
+    suspended: set[_Span]  # Runs that wait to be resumed.
+
+    def of(self, span: _Span) -> str:
+        if span in self.errors:
+            return _FAILED
+        return _IN_PROGRESS if span.is_open or span in self.suspended else _COMPLETED
 
 
-def _workflow_failure(run: _Span, state: str) -> str | None:
-    headline = _BAD_WORKFLOW_STATUSES.get(state)
-    cause = headline and next((step.error for step in run.children if step.error), None)
-    return f"{headline}: {cause}" if cause else headline
+def _judge(tree: _Tree) -> _Statuses:
+    errors = {span: span.error for span in tree.spans if span.error}
+    runs = [tree.segments, *tree.runs] if tree.root.type == _GENERATION else tree.runs
+    for segment in chain.from_iterable(runs):
+        if segment not in errors and (error := _run_failure(tree, segment)):
+            errors[segment] = error
+    for role in _MODEL_SPANS:  # From the top down. Before core 1.85 only the run has the provider's error.
+        for span in tree.by_role[role]:
+            if span.attributes.get("finishReason") == "error" and span not in errors:
+                errors[span] = errors.get(tree.owners.get(span, span), _MODEL_FAILED)
+    for tool in tree.by_role[_TOOL]:
+        if tool not in errors and (error := _tool_failure(tree, tool, errors)):
+            errors[tool] = error
+    return _Statuses(errors, {segments[-1] for segments in runs if _is_suspended(tree, segments[-1])})
 
 
-def _agent_failure(run: _Span, generation: _Span | None) -> str | None:
-    for span in (run, *_deciding_processors(run, generation)):
-        tripwire = span.attributes.get("tripwireAbort") or _at(span.output, "tripwire")
-        if tripwire or _at(span.fields, "error", "name") == "TripWire":
-            reason = _at(tripwire, "reason") or tripwire or span.error
-            return f"{_TRIPPED}: {reason.strip()}" if type(reason) is str else _TRIPPED
-        if span.error and (not run.ended or _fails_ended_run(span, run)):
+def _state(run: _Span) -> str | None:
+    """Return the run's own word for how it ended. A workflow's output is the user's data, never a marker."""
+    return _text_or_none(run.attributes.get("status") if run.type == _WORKFLOW else _at(run.output, "status"))
+
+
+def _finish_reason(tree: _Tree, run: _Span) -> str | None:
+    last = tree.main_generation(run)
+    if not last and (turns := tree.turns(run)):  # Generations are not exported.
+        last = turns[-1]
+    return _text_or_none(last.attributes.get("finishReason")) if last else None
+
+
+def _is_suspended(tree: _Tree, run: _Span) -> bool:
+    marks = (_state(run), _finish_reason(tree, run), run.fields.get("outcome"))
+    return any(mark in _WAITING_STATES for mark in marks)
+
+
+def _run_failure(tree: _Tree, run: _Span) -> str | None:
+    failure = _workflow_failure(tree, run) if run.type == _WORKFLOW else _agent_failure(tree, run)
+    return failure or _BAD_OUTCOMES.get(str(run.fields.get("outcome")))
+
+
+def _workflow_failure(tree: _Tree, run: _Span) -> str | None:
+    headline = _BAD_WORKFLOW_STATES.get(_state(run) or "")
+    if not headline:
+        return None
+    causes = [step.error for step in tree.children.get(run, ()) if step.error]
+    return f"{headline}: {causes[0]}" if causes else headline
+
+
+def _agent_failure(tree: _Tree, run: _Span) -> str | None:
+    generation, finish_reason = tree.main_generation(run), _finish_reason(tree, run)
+    for span in (run, *_deciding_processors(tree, run, generation, finish_reason)):
+        if tripwire := _tripwire(span):
+            return tripwire
+        if span.error and _error_ends_run(span, run):
             return f"The processor {_quote(span.fields.get('entityId'))} failed: {span.error}"
-    if generation and generation.attributes.get("finishReason") == "error":
-        return generation.error or next((step.error for step in _members(generation, _STEP)[-1:]), None)
-    return generation.error if generation and not run.ended else None
+    # Core 1.10 leaves the run open after a model's error, and a durable agent ends it as if all was well.
+    if generation and generation.error and (finish_reason == "error" or not run.ended):
+        return generation.error
+    if finish_reason == "error" and (turns := tree.turns(generation or run)) and turns[-1].error:
+        return turns[-1].error
+    return _BAD_AGENT_STATES.get(_state(run) or "") or _BAD_FINISH_REASONS.get(finish_reason or "")
 
 
-def _fails_ended_run(processor: _Span, run: _Span) -> bool:
-    """Versions that write no `outcome` end a run as usual after its result's processor threw, then raise the error.
+def _tripwire(span: _Span) -> str | None:
+    """Core 1.10 to 1.51 mark a tripwire in the output, and 1.68 and later in the attributes and the error."""
+    mark = span.attributes.get("tripwireAbort") or _at(span.output, "tripwire")
+    if not mark and not (span.error and _at(span.fields["error"], "name") == "TripWire"):
+        return None
+    reason = _at(mark, "reason") or mark or span.error
+    return f"{_TRIPPED}: {reason.strip()}" if type(reason) is str else _TRIPPED
 
-    A run outlives the error of any other processor. So does a durable agent, whose output has no `files`.
+
+def _error_ends_run(processor: _Span, run: _Span) -> bool:
+    """Core 1.10 to 1.76 end a run as usual after the processor of its result threw, and then raise the error.
+
+    A run that has ended outlived the error of any other processor. So did a durable agent, whose output has no `files`.
     """
+    if not run.ended:
+        return True
     is_durable = type(run.output) is dict and "files" not in run.output
     return processor.name.startswith("output processor:") and "outcome" not in run.fields and not is_durable
 
 
-def _deciding_processors(run: _Span, generation: _Span | None) -> list[_Span]:
+def _deciding_processors(tree: _Tree, run: _Span, generation: _Span | None, finish_reason: str | None) -> list[_Span]:
     """List the processors whose tripwire or error would have ended the run, as no retry followed."""
-    holders = [run]
-    finish_reason = generation and generation.attributes.get("finishReason")
-    if not finish_reason or str(finish_reason) in _BAD_FINISH_REASONS:
-        holders += [generation] if generation else []
-        holders += [step for step in _members(holders[-1], _STEP) if step.attributes.get("finishReason") != "retry"]
-    processors = [processor for holder in holders for processor in _members(holder, _PROCESSOR)]
+    owners = [run]
+    if not generation or not finish_reason or finish_reason in _BAD_FINISH_REASONS:
+        if generation:
+            owners.append(generation)
+        steps = tree.members(generation or run, _STEP)
+        owners += [step for step in steps if step.attributes.get("finishReason") != "retry"]
+    processors = [processor for owner in owners for processor in tree.members(owner, _PROCESSOR)]
     # Where steps are not exported, a retry shows only in that the same processor judged a later step.
-    verdicts = {each.name: each for each in processors if each.fields.get("entityType") == "output_step_processor"}
-    return [each for each in processors if verdicts.get(each.name, each) is each]
+    last_verdicts = {each.name: each for each in processors if each.fields.get("entityType") == "output_step_processor"}
+    return [each for each in processors if last_verdicts.get(each.name, each) is each]
 
 
-# ---- 8. Tokens and cost ----------------------------------------------------------------------------------------------
-# Mastra repeats usage on the inference, its step and their generation, while Kitaru adds up all nodes. So each
-# total keeps only what its parts do not cover.
+def _tool_failure(tree: _Tree, tool: _Span, errors: Container[_Span]) -> str | None:
+    if tool.attributes.get("success") is False:  # Mastra rejected the arguments or the result.
+        message = _at(tool.output, "message")
+        return message.strip() if _is_name(message) else "The tool call failed"
+    has_result = "success" in tool.attributes or tool.output is not None or tool.type in _OUTSIDE_TOOLS
+    was_cut_off = not has_result and _ended_badly(tree, tree.owners.get(tool), errors)
+    if was_cut_off or tool.fields.get("outcome") in ("interrupted", "abort"):
+        return "The tool was cut off before it returned"
+    return None
 
+
+def _ended_badly(tree: _Tree, span: _Span | None, errors: Container[_Span]) -> bool:
+    """Tell whether a step failed, or never came to finish inside a generation or run that failed."""
+    while span and span not in errors:
+        finish_reason = _text_or_none(span.attributes.get("finishReason"))
+        if span.role not in _MODEL_SPANS or (finish_reason and finish_reason not in _BAD_FINISH_REASONS):
+            return False
+        span = tree.owners.get(span)
+    return span is not None
+
+
+# ---- 8. Usage --------------------------------------------------------------------------------------------------------
+# Mastra reports the same usage on an inference, its step and their generation, while Kitaru adds up all nodes. So the
+# reports are read as they stand, then freed of what was never used, and only then shared out among the spans.
+
+_Counts = dict[str, int]
 _COUNTERS = (  # Kitaru's name, and the group and key under which Mastra keeps it in `usage`.
     ("input_tokens", None, "inputTokens"),
     ("output_tokens", None, "outputTokens"),
     ("cached_input_tokens", "inputDetails", "cacheRead"),
     ("reasoning_tokens", "outputDetails", "reasoning"),
 )
-_PART_ROLES = {_GENERATION: (_STEP, _INFERENCE), _STEP: (_INFERENCE,)}
+_CLASSIFIER = "classifier_evaluation"
 _REDACTION_WORD = "(?i:redacted|hidden|masked|removed|filtered)"
 _PARTLY_REDACTED = "(?s:.{3}….{3})"
 _STAND_IN = (  # What people choose as the redaction filter's text, or its partial and indexed styles.
     rf"(?s)\[.*\]|<.*>|[\W_xX]{{3,}}|[A-Z_ ]{{5,}}|{_PARTLY_REDACTED}|[\W_]*+{_REDACTION_WORD}[\W_]*"
 )
 _EXACT = Context(prec=MAX_PREC)
-
-_Parts = dict[_Span, list[_Span]]  # For each model span, the spans whose usage it includes.
-
-
-def _count_usage(trees: list[_Tree]) -> None:
-    """Leave each token and each dollar on exactly one span."""
-    parts = {span: _read_usage(span) for tree in trees for span in tree.spans if span.role in _MODEL_SPANS}
-    for tree in trees:
-        for segments in tree.runs:
-            if len(segments) > 1 and segments[0].type == _AGENT:
-                _link_segments(segments, parts)
-    for span in parts:
-        if span.error and span.type == _GENERATION:
-            _drop_overcounted_total(span, parts)
-    included = {part for own in parts.values() for part in own}
-    for tree in trees:
-        scopes = [_scope(span, parts) for span in tree.spans if span in parts and span not in included]
-        hidden = [span for span in tree.spans if "internalUsage" in span.attributes]
-        _place_tokens(tree.spans[0], scopes, parts, hidden)
-        if any(span.cost is not None for scope in scopes for span in scope):
-            _place_costs(tree.spans[0], scopes, parts, bool(hidden))
+_METRIC_PRECISION = Decimal("1e-12")  # Mastra's estimates carry the noise of floats.
 
 
-def _read_usage(span: _Span) -> list[_Span]:
-    """Read a model span's own figures, and return its parts."""
-    span.tokens = _counts(span, "usage")
-    if "costContext" in span.attributes:
-        span.cost = _cost(span)
-    roles = _PART_ROLES.get(span.type)
-    if not roles:
-        return []
-    run_id = _run_id(span)  # Span filters can leave another run's calls right under this span.
-    return [part for part in span.members if part.role in roles and (not run_id or _run_id(part) in (run_id, None))]
+class _Report(NamedTuple):
+    """What one span says was used."""
+
+    span: _Span
+    tokens: _Counts
+    cost: Decimal | None
+    included: list[_Report]  # The reports of the steps or inferences that these figures cover.
 
 
-def _counts(span: _Span, field: str) -> dict[str, int]:
-    usage = span.attributes.get(field)
-    if type(usage) is not dict:
-        if usage is None or type(usage) is str:
-            return {}
-        raise _kind_fault(span, f"attributes.{field}", usage, "an object")
-    counts = {}
-    for name, group, key in _COUNTERS:
-        holder = usage.get(group) if group else usage
-        count = holder.get(key) if type(holder) is dict else None
-        if count is None or (type(count) is str and (count.isalpha() or re.fullmatch(_STAND_IN, count))):
-            continue
-        if type(count) not in (int, float) or count < 0 or count % 1:
-            path = ".".join(filter(None, ("attributes", field, group, key)))
-            raise _span_fault(span.id, path, f"{_quote(count)} is not a whole number of tokens", "correct or remove it")
-        counts[name] = int(count)
-    return counts
+class _Prices(NamedTuple):
+    """What Mastra's metrics say of the spans that have no cost of their own."""
+
+    costs: dict[_Span, Decimal]
+    gaps: dict[_Span, str]  # Why a span that has rows has no cost.
 
 
-def _cost(span: _Span) -> Decimal | None:
-    context = span.attributes["costContext"]
-    amount = _at(context, "estimatedCost")
-    if amount is None or (type(amount) is str and re.fullmatch(_STAND_IN, amount)):
-        return None
-    try:
-        cost = Decimal(str(amount))
-        if cost >= 0 and cost.adjusted() < _MAX_COST_DIGITS and int(cost.as_tuple().exponent) >= -_MAX_COST_DIGITS:
-            return cost if context.get("costUnit") == "USD" else None
-    except (InvalidOperation, ValueError):
-        pass
-    problem = f"{_quote(amount)} is negative, not a number or too long to store"
-    raise _span_fault(span.id, "attributes.costContext.estimatedCost", problem, "correct or remove it")
+class _Usage(NamedTuple):
+    """Each token and each dollar, on exactly one span."""
+
+    tokens: dict[_Span, _Counts]
+    costs: dict[_Span, Decimal]
+    calls: set[_Span]
+    cost_source: str | None
+    cost_complete: bool
+    cost_gaps: dict[_Span, str]
 
 
-def _link_segments(segments: list[_Span], parts: _Parts) -> None:
-    """Stop a resumed agent from counting again what its earlier segments used."""
-    previous, last_call_counts = None, None
-    for segment in segments:
-        generation = _main_generation(segment)
-        steps = parts[generation] if generation else _members(segment, _STEP) or _members(segment, _INFERENCE)
-        steps = [step for step in steps if _step_counts(step, parts)]
-        # After an approval, the first step repeats the suspended call without making it.
-        if steps and "messageId" not in steps[0].attributes and _step_counts(steps[0], parts) == last_call_counts:
-            for echo in _scope(steps.pop(0), parts):
-                echo.tokens, echo.cost = {}, None
-        if steps:
-            last_call_counts = _step_counts(steps[-1], parts)
-        # Versions that leave the suspended generation without usage carry the total over to the next.
-        if generation and previous and not previous.tokens and previous.cost is None:
-            parts[generation].append(previous)
-        previous = generation or previous
+def _count_usage(tree: _Tree, metrics: dict[str, list[_Json]]) -> _Usage:
+    prices = _read_prices(tree, metrics)
+    reported = _read_model_reports(tree, prices)
+    uncached = {span: _without_cache_hits(tree, report) for span, report in reported.items()}
+    model_reports = [_without_doubled_total(report) for report in _each_call_once(tree, uncached)]
+    hidden_reports = _read_hidden_reports(tree, prices)
+    reports = model_reports + hidden_reports
+
+    tokens = _place_tokens(tree.root, reports)
+    priced = [each for report in reports for each in _priced_reports(report)]
+    return _Usage(
+        tokens=tokens,
+        costs=_place_costs(tree.root, model_reports, hidden_reports) if priced else {},
+        calls={call.span for report in model_reports for call in _calls(report)},
+        cost_source=_cost_source(priced, prices),
+        cost_complete=all(_is_fully_priced(report, tokens) for report in reports),
+        cost_gaps=prices.gaps,
+    )
 
 
-def _drop_overcounted_total(generation: _Span, parts: _Parts) -> None:
-    """When a step fails before its call, newer versions add the previous call to the total a second time."""
-    calls = [counts for step in parts[generation] if step.type != _GENERATION and (counts := _step_counts(step, parts))]
-    if calls and generation.tokens == _add_counts([*calls, calls[-1]]):
-        generation.tokens = {}
-
-
-def _step_counts(step: _Span, parts: _Parts) -> dict[str, int]:
-    return step.tokens or _add_counts([call.tokens or {} for call in parts[step]])
-
-
-def _scope(total: _Span, parts: _Parts) -> list[_Span]:
-    """List a span and all that it includes, each before its own parts."""
-    scope = [total]
-    for span in scope:
-        scope += parts[span]
-    return scope
-
-
-def _add_counts(addends: list[dict[str, int]]) -> dict[str, int]:
+def _add_counts(addends: Sequence[_Counts]) -> _Counts:
     if len(addends) == 1:
         return addends[0]
-    total: dict[str, int] = {}
+    total: _Counts = {}
     for counts in addends:
-        for name, count in counts.items():
-            total[name] = total.get(name, 0) + count
+        for name, number in counts.items():
+            total[name] = total.get(name, 0) + number
     return total
-
-
-def _place_tokens(root: _Span, scopes: list[list[_Span]], parts: _Parts, hidden: list[_Span]) -> None:
-    totals = [_settle_tokens(scope, parts) for scope in scopes]
-    for span in hidden:
-        totals.append(counts := _counts(span, "internalUsage"))
-        span.tokens = _add_counts([span.tokens or {}, counts])
-    if max(_add_counts(totals).values(), default=0) > _MAX_TOKENS:
-        raise _span_fault(root.id, "usage", "the run has more tokens than Kitaru can store")
-
-
-def _settle_tokens(scope: list[_Span], parts: _Parts) -> dict[str, int]:
-    """Take from each span what its parts cover, from the calls upwards, and return the scope's total."""
-    totals: dict[_Span, dict[str, int]] = {}
-    for span in reversed(scope):
-        own = totals[span] = span.tokens or {}
-        if not parts[span]:
-            continue
-        covered = _add_counts([totals[part] for part in parts[span]])
-        if covered == own:
-            span.tokens = None
-            continue
-        totals[span] = covered | own
-        span.tokens = {name: count for name, count in own.items() if count != covered.get(name)}
-        for name, count in span.tokens.items():
-            if count > covered.get(name, 0):
-                span.tokens[name] = count - covered.get(name, 0)
-            elif name in covered:  # The parts exceed the total, and the total wins.
-                for part in _scope(span, parts)[1:]:
-                    part.tokens = {other: kept for other, kept in (part.tokens or {}).items() if other != name}
-    return totals[scope[0]]
 
 
 def _add_costs(costs: Iterable[Decimal | None]) -> Decimal | None:
@@ -1193,65 +1654,376 @@ def _add_costs(costs: Iterable[Decimal | None]) -> Decimal | None:
     return reduce(_EXACT.add, known) if known else None
 
 
-def _place_costs(root: _Span, scopes: list[list[_Span]], parts: _Parts, has_hidden_calls: bool) -> None:
+def _total(reports: list[_Report]) -> _Counts:
+    """Add up reports. Where one lacks a counter, that counter alone falls back to the reports that it includes."""
+    return _add_counts([_total(each.included) | each.tokens if each.included else each.tokens for each in reports])
+
+
+def _calls(report: _Report) -> list[_Report]:
+    if report.span.type == _INFERENCE:
+        return [report]
+    return [call for each in report.included for call in _calls(each)]
+
+
+# Reading the reports.
+
+
+def _read_counts(span: _Span, field: str) -> _Counts:
+    usage = span.attributes.get(field)
+    if type(usage) is not dict:
+        if usage is None or type(usage) is str:  # Absent or redacted.
+            return {}
+        raise _kind_fault(span, f"attributes.{field}", usage, "an object")
+    counts = {}
+    for name, group, key in _COUNTERS:
+        holder = usage.get(group) if group else usage
+        number = holder.get(key) if type(holder) is dict else None
+        if number is None:
+            continue
+        if type(number) in _NUMBER and number >= 0 and number % 1 == 0:
+            counts[name] = int(number)
+        elif type(number) is not str or not (number.isalpha() or re.fullmatch(_STAND_IN, number)):
+            path = ".".join(filter(None, ("attributes", field, group, key)))
+            raise _SpanFault(span.id, path, f"{_quote(number)} is not a whole number of tokens", "correct or remove it")
+    return counts
+
+
+def _as_cost(amount: object) -> Decimal | None:
+    with suppress(InvalidOperation, ValueError):
+        cost = Decimal(str(amount))
+        if cost >= 0 and cost.adjusted() < _MAX_COST_DIGITS and int(cost.as_tuple().exponent) >= -_MAX_COST_DIGITS:
+            return cost
+    return None
+
+
+def _read_cost(span: _Span, prices: _Prices) -> Decimal | None:
+    context = span.attributes.get("costContext")
+    if not context:
+        return prices.costs.get(span)
+    amount = _at(context, "estimatedCost")
+    if amount is None or (type(amount) is str and re.fullmatch(_STAND_IN, amount)):
+        return None
+    cost = _as_cost(amount)
+    if cost is None:
+        problem = f"{_quote(amount)} is negative, not a number or too long to store"
+        raise _SpanFault(span.id, "attributes.costContext.estimatedCost", problem, "correct or remove it")
+    return cost if context.get("costUnit") == "USD" else None
+
+
+def _read_prices(tree: _Tree, metrics: dict[str, list[_Json]]) -> _Prices:
+    costs, gaps = {}, {}
+    for span in tree.work if metrics else ():
+        if span.id not in metrics or span.attributes.get("costContext"):
+            continue
+        rows = metrics[span.id]
+        total = _add_costs(_as_cost(row.get("estimatedCost")) for row in rows)
+        if gap := _pricing_gap(rows):
+            gaps[span] = gap
+        elif total is not None:
+            costs[span] = total.quantize(_METRIC_PRECISION, context=_EXACT).normalize(_EXACT)
+    return _Prices(costs, gaps)
+
+
+def _pricing_gap(rows: list[_Json]) -> str | None:
+    for row in rows:
+        if error := _at(row, "costMetadata", "error"):
+            return f"Mastra could not price all its tokens ({_quote(error)})"
+        if _as_cost(row.get("estimatedCost")) is None:
+            return "a row of Mastra's metrics holds no cost"
+        if row.get("costUnit") != "USD":
+            return "Mastra's metrics are not in USD"
+    if len({row["name"] for row in rows}) < len(_TOTAL_METRICS):
+        return "Mastra's metrics price only its input or only its output"
+    return None
+
+
+def _read_model_reports(tree: _Tree, prices: _Prices) -> dict[_Span, _Report]:
+    """Return the reports that no other includes. Normally those are the generations'."""
+    reports: dict[_Span, _Report] = {}
+
+    def take(owner: _Span, candidates: list[_Span]) -> list[_Report]:
+        """Span filters can leave another run's calls right under a span, whose total does not cover them."""
+        run_id = owner.run_id
+        return [reports.pop(span) for span in candidates if not run_id or span.run_id in (run_id, None)]
+
+    def report(span: _Span, included: list[_Report]) -> _Report:
+        is_price_of_hidden_calls = span.type != _GENERATION and "internalUsage" in span.attributes
+        cost = None if is_price_of_hidden_calls else _read_cost(span, prices)
+        return _Report(span, _read_counts(span, "usage"), cost, included)
+
+    for inference in tree.by_role[_INFERENCE]:
+        reports[inference] = report(inference, [])
+    for step in tree.by_role[_STEP]:
+        reports[step] = report(step, take(step, tree.members(step, _INFERENCE)))
+    for generation in tree.by_role[_GENERATION]:
+        below = tree.members(generation, _STEP) + tree.members(generation, _INFERENCE)
+        reports[generation] = report(generation, take(generation, below))
+    for agent in tree.by_role[_AGENT]:  # It gathers its steps where generations are not exported.
+        if turns := tree.turns(agent):
+            reports[agent] = _Report(agent, {}, None, take(agent, turns))
+    return reports
+
+
+def _read_hidden_reports(tree: _Tree, prices: _Prices) -> list[_Report]:
+    """Read the usage of models that have no spans, such as a guardrail's or a classifier's. No generation covers it."""
+    reports = []
+    for span in tree.work:
+        if "internalUsage" in span.attributes:
+            if span.type == _GENERATION and span in prices.costs:  # The generation's rows price these calls too.
+                cost: Decimal | None = Decimal(0)
+            else:
+                cost = prices.costs.get(span)
+            reports.append(_Report(span, _read_counts(span, "internalUsage"), cost, []))
+        elif span.type == _CLASSIFIER:
+            reports.append(_Report(span, _read_counts(span, "usage"), _read_cost(span, prices), []))
+        elif span in prices.costs and span.role not in _MODEL_SPANS:
+            reports.append(_Report(span, {}, prices.costs[span], []))
+    return reports
+
+
+# Taking out what was never used.
+
+
+def _without_cache_hits(tree: _Tree, report: _Report) -> _Report:
+    """A step that a request processor answered repeats the figures of the call that was cached."""
+    hits = {each.span for each in report.included if _is_cache_hit(tree, each.span)}
+    if not hits:
+        return report
+    unused = _total([each for each in report.included if each.span in hits])
+    tokens = {name: number - unused.get(name, 0) for name, number in report.tokens.items()}
+    tokens = {name: number for name, number in tokens.items() if number > 0}
+    return _Report(report.span, tokens, None, [each for each in report.included if each.span not in hits])
+
+
+def _is_cache_hit(tree: _Tree, turn: _Span) -> bool:
+    if turn.type == _STEP:
+        return any(map(_answered_request, tree.members(turn, _PROCESSOR)))
+    # Where steps are not exported, the processors of all steps lie side by side.
+    answering = filter(_answered_request, tree.members(tree.owners[turn], _PROCESSOR))
+    return any(_at(processor.input, "stepNumber") == turn.attributes.get("stepIndex") for processor in answering)
+
+
+def _answered_request(processor: _Span) -> bool:
+    return type(processor.output) is dict and processor.output.get("shortCircuited") is True
+
+
+def _each_call_once(tree: _Tree, reports: dict[_Span, _Report]) -> list[_Report]:
+    """Stop a resumed agent from counting again what its earlier segments used."""
+    unchanged, corrected = dict(reports), []
+    for segments in tree.runs:
+        first = segments[0]
+        if first.type != _AGENT or (len(segments) == 1 and not _is_continuation(tree, first)):
+            continue
+        reporters = {segment: tree.main_generation(segment) or segment for segment in segments}
+        own = {segment: unchanged.pop(span) for segment, span in reporters.items() if span in unchanged}
+        joined = _join_segments(tree, list(own.values()))
+        if _began_in_another_trace(tree, first, own):
+            joined = [_without_other_trace(report) for report in joined]
+        corrected += joined
+    return [*unchanged.values(), *corrected]
+
+
+def _is_continuation(tree: _Tree, segment: _Span) -> bool:
+    return segment in tree.marked_resumed or segment.input == []  # Core 1.10 and 1.30 give it no mark but that.
+
+
+def _began_in_another_trace(tree: _Tree, first: _Span, reports: dict[_Span, _Report]) -> bool:
+    """A durable agent that is resumed by another process writes an empty segment before its resumption."""
+    if first.input and first not in tree.marked_resumed:
+        return False
+    with_steps = [segment for segment, report in reports.items() if report.included]
+    return bool(with_steps) and _is_continuation(tree, with_steps[0])
+
+
+def _join_segments(tree: _Tree, reports: list[_Report]) -> list[_Report]:
+    joined: list[_Report] = []
+    suspended_in = None  # The place in `joined` of the last report that has steps.
+    for report in reports:
+        steps = report.included
+        # After an approval, the first step records the suspended call a second time. That record has the answer, and
+        # before core 1.85 it alone has the tokens, so it takes the place of the first.
+        if suspended_in is not None and steps and _repeats(tree, steps[0], joined[suspended_in].included[-1]):
+            earlier = joined[suspended_in]
+            joined[suspended_in] = earlier._replace(included=[*earlier.included[:-1], steps[0]])
+            steps = steps[1:]
+        # Core 1.10 to 1.68, and durable agents, leave a suspended generation without usage and carry it over.
+        if joined and not joined[-1].tokens and joined[-1].cost is None:
+            steps = joined.pop().included + steps
+        if steps:
+            suspended_in = len(joined)
+        joined.append(report._replace(included=steps))
+    return joined
+
+
+def _repeats(tree: _Tree, step: _Report, suspended: _Report) -> bool:
+    used = _total([suspended])
+    if not _may_be_repeat(step):
+        return False
+    if used:
+        return used == _total([step])
+    if step.span.type == _STEP:
+        return True
+    # Neither steps nor figures tell. But only an approved call is repeated, and its tool runs before the repeat.
+    return any(tool.started <= step.span.started for tool in tree.members(tree.owners[step.span], _TOOL))
+
+
+def _may_be_repeat(step: _Report) -> bool:
+    """A step that asks a provider gets a `messageId`, and from core 1.85 its inference gets an input."""
+    span = step.span
+    if not _total([step]) and span.attributes.get("finishReason") != "tool-calls":
+        return False
+    return "messageId" not in span.attributes if span.type == _STEP else span.input is None
+
+
+def _without_other_trace(report: _Report) -> _Report:
+    """Count only the steps of this trace, so that the sessions of the run add up."""
+    steps = report.included
+    if not steps or not report.tokens or _same_totals(report.tokens, _total(steps)):
+        return report
+    if _may_be_repeat(steps[0]) and _same_totals(report.tokens, _total(steps[1:])):
+        return report._replace(included=steps[1:])  # Core 1.85 has already counted the suspended call.
+    return report._replace(tokens={}, cost=None)
+
+
+def _same_totals(one: _Counts, other: _Counts) -> bool:
+    return all(one.get(name, 0) == other.get(name, 0) for name in ("input_tokens", "output_tokens"))
+
+
+def _without_doubled_total(report: _Report) -> _Report:
+    """When a step fails before its call, core 1.82 and later add the previous call to the total a second time."""
+    if not report.span.error or report.span.type != _GENERATION:
+        return report
+    steps = [step for step in report.included if _total([step])]
+    if steps and report.tokens == _total([*steps, steps[-1]]):
+        return report._replace(tokens={}, cost=None)
+    return report
+
+
+# Sharing out what is left.
+
+
+def _place_tokens(root: _Span, reports: list[_Report]) -> dict[_Span, _Counts]:
+    tokens: dict[_Span, _Counts] = {}
+    totals = []
+    for report in reports:
+        total, shares = _share_tokens(report)
+        totals.append(total)
+        for span, counts in shares:
+            tokens[span] = _add_counts([tokens[span], counts]) if span in tokens else counts
+    if max(_add_counts(totals).values(), default=0) > _MAX_TOKENS:
+        raise _SpanFault(root.id, "usage", "the run has more tokens than Kitaru can store")
+    return tokens
+
+
+def _share_tokens(report: _Report) -> tuple[_Counts, list[tuple[_Span, _Counts]]]:
+    """Return a report's total, and each span's share: a span keeps only what those below it do not cover."""
+    if not report.included:
+        return report.tokens, [(report.span, report.tokens)]
+    totals, shares = [], []
+    for each in report.included:
+        total, own_shares = _share_tokens(each)
+        totals.append(total)
+        shares += own_shares
+    covered = _add_counts(totals)
+    if covered == report.tokens:
+        return covered, shares
+    kept = {}
+    for name, number in report.tokens.items():
+        if name not in covered or number > covered[name]:
+            kept[name] = number - covered.get(name, 0)
+        elif number < covered[name]:  # Those below exceed the total, and the total wins.
+            kept[name] = number
+            shares = [(span, {key: counts[key] for key in counts if key != name}) for span, counts in shares]
+    return covered | report.tokens, [(report.span, kept), *shares]
+
+
+def _priced_reports(report: _Report) -> list[_Report]:
+    """A span's cost wins over the costs of those that it includes."""
+    if report.cost is not None:
+        return [report]
+    return [priced for each in report.included for priced in _priced_reports(each)]
+
+
+def _cost_of(report: _Report) -> Decimal | None:
+    return _add_costs(priced.cost for priced in _priced_reports(report))
+
+
+def _place_costs(root: _Span, model_reports: list[_Report], hidden_reports: list[_Report]) -> dict[_Span, Decimal]:
     """Put cost where Kitaru's cost evaluator reads it, on the calls or else on the root, if that can be exact."""
-    standing = [_standing_costs(scope[0], parts) for scope in scopes]
-    totals = [_add_costs(costs.values()) for costs in standing]
-    on_calls = [_costs_on_calls(scope, total) for scope, total in zip(scopes, totals, strict=True) if total is not None]
+    reports = model_reports + hidden_reports
+    on_calls = [_costs_on_calls(report) for report in model_reports if _cost_of(report) is not None]
+    could_cost = [report for report in model_reports if _could_cost(report)] + hidden_reports
     if all(on_calls):
-        standing = on_calls
-    elif None not in totals and not has_hidden_calls:
-        standing = [{root: _add_costs(totals)}]
-    for scope in scopes:
-        for span in scope:
-            span.cost = None
-    for costs in standing:
-        for span, cost in costs.items():
-            span.cost = cost
+        placed = [*chain.from_iterable(on_calls), *hidden_reports]
+    elif all(_cost_of(report) is not None for report in could_cost):
+        placed = [_Report(root, {}, _add_costs(map(_cost_of, reports)), [])]
+    else:
+        placed = [priced for report in reports for priced in _priced_reports(report)]
+    costs: dict[_Span, Decimal] = {}
+    for span, _, cost, _ in placed:
+        if cost is not None:
+            costs[span] = _EXACT.add(costs[span], cost) if span in costs else cost
+    return costs
 
 
-def _standing_costs(total: _Span, parts: _Parts) -> dict[_Span, Decimal | None]:
-    """A span's cost wins over those of its parts."""
-    spans = [total]
-    for span in spans:
-        if span.cost is None:
-            spans += parts[span]
-    return {span: span.cost for span in spans}
+def _costs_on_calls(report: _Report) -> list[_Report]:
+    """Return the calls with their costs, or nothing if the report's cost cannot be put on them exactly."""
+    calls, total = _calls(report), _cost_of(report)
+    if len(calls) == 1:
+        return [calls[0]._replace(cost=total)]
+    return calls if _add_costs(call.cost for call in calls) == total else []
 
 
-def _costs_on_calls(scope: list[_Span], total: Decimal) -> dict[_Span, Decimal | None]:
-    costs = {span: span.cost for span in scope if span.type == _INFERENCE}
-    if len(costs) == 1:
-        return dict.fromkeys(costs, total)
-    return costs if _add_costs(costs.values()) == total else {}
+def _could_cost(report: _Report) -> bool:
+    """A generation that the cache answered, or that failed before it used a token, leaves no gap in the total."""
+    has_failed = report.span.error or report.span.attributes.get("finishReason") == "error"
+    was_cached = not report.included and "usage" in report.span.attributes
+    return bool(_total([report])) or not (has_failed or was_cached)
 
 
-# ---- 9. Node mapping -------------------------------------------------------------------------------------------------
+def _is_fully_priced(report: _Report, tokens: dict[_Span, _Counts]) -> bool:
+    if report.cost is not None:
+        return True
+    return not any(tokens.get(report.span, {}).values()) and all(
+        _is_fully_priced(each, tokens) for each in report.included
+    )
+
+
+def _cost_source(priced: list[_Report], prices: _Prices) -> str | None:
+    sources = {"metrics" if report.span in prices.costs else "span" for report in priced}
+    return "mixed" if len(sources) > 1 else next(iter(sources), None)
+
+
+# ---- 9. Loss markers -------------------------------------------------------------------------------------------------
 
 _CUT_STRING_END = "…[truncated]"
 _LOSS_MARKER = (  # What Mastra leaves in place of a whole value.
     r"\[(?:REDACTED|MaxDepth|Circular(?: Reference)?|Function|Symbol(?:\(.*\))?|…\d+ more items|[A-Z][A-Z\d_]*_\d+"
     r"|Buffer length=\d+|(?:\w*Array|ArrayBuffer|DataView) byteLength=\d+)\]"
 )
-_REDACTED_DATA = (
-    rf"\*{{3,}}|{_PARTLY_REDACTED}|[\[<]{_REDACTION_WORD}[\]>]"  # Telling under any key but those of prose.
-)
+_REDACTED_DATA = rf"\*{{3,}}|{_PARTLY_REDACTED}|[\[<]{_REDACTION_WORD}[\]>]"  # Telling anywhere but in prose.
 _FILTERED_KEYS = frozenset(  # Mastra's default filter replaces their values, with a text of the user's choice.
     "password token secret key apikey auth authorization bearer bearertoken jwt credential clientsecret privatekey "
     "refresh ssn".split()
 )
 
 
+def _is_altered(span: _Span, field: str, value: Any) -> bool:
+    """Tell whether a value from a span's input or output was repaired or masked by us, or cut or redacted by Mastra."""
+    masked = span.fields.get(_MASKED_FIELDS)
+    return field in span.repaired or (type(masked) is list and field in masked) or _shows_loss(value)
+
+
 def _shows_loss(value: Any) -> bool:
-    """Tell whether Mastra truncated or redacted any part of a value."""
     pending: list[Iterable[tuple[str, Any]]] = [[("", value)]]
     for entries in pending:
         for key, member in entries:
             if type(member) is str:
-                if member[:1] in "[{<*" or "…" in member or _is_filtered_key(key):
-                    if _is_marker(key, member):
-                        return True
-                    pending.append([(key, _embedded_json(member))])
+                may_be_marker = member[:1] in "[{<*" or "…" in member or _is_filtered_key(key)
+                if may_be_marker and _is_marker(key, member):
+                    return True
+                if may_be_marker and member.startswith(("{", "[")):  # The filter also redacts inside JSON text.
+                    pending.append([(key, _json_or_none(member))])
             elif type(member) is dict:
                 if "__truncated" in member:
                     return True
@@ -1259,11 +2031,6 @@ def _shows_loss(value: Any) -> bool:
             elif type(member) is list:
                 pending.append(zip(repeat(key), member))
     return False
-
-
-def _embedded_json(text: str) -> Any:
-    """The filter also redacts inside text that is a JSON object or array."""
-    return _json_or_none(text) if text.startswith(("{", "[")) else None
 
 
 def _is_marker(key: str, text: str) -> bool:
@@ -1275,38 +2042,41 @@ def _is_marker(key: str, text: str) -> bool:
 
 @lru_cache(maxsize=2**12)
 def _is_filtered_key(key: str) -> bool:
-    return "".join(_words(key)) in _FILTERED_KEYS
+    return "".join(_WORD.findall(key)).lower() in _FILTERED_KEYS
 
 
-def _bound_hidden_outputs(spans: list[_Span]) -> None:
-    """`hideOutput` leaves null even on finished steps, and replay would serve that null as a tool's result."""
-    holders = (_GENERATION, _STEP)
-    if all(span.output is None for span in spans) and any(span.ended and span.type in holders for span in spans):
-        for span in spans:
-            if span.role == _TOOL and span.status == "completed":
-                span.attributes["outputs_bounded"] = True
+def _outputs_are_hidden(tree: _Tree) -> bool:
+    """`hideOutput` leaves no marker, but null even on finished steps and generations."""
+    if any(span.output is not None for span in tree.work):
+        return False
+    return any(span.ended for span in tree.by_role[_GENERATION] + tree.by_role[_STEP])
 
 
-def _find_answering_models(spans: list[_Span]) -> None:
-    """After a fallback, older versions name the model that failed everywhere but in the step's metadata."""
-    for span in reversed(spans):  # Steps before their generation.
-        if span.type == _STEP and type(model := span.metadata.get("modelMetadata")) is dict:
-            span.answered_by = model
-            for call in _members(span, _INFERENCE)[-1:]:
-                call.answered_by = None if call.error else model
-        elif span.type == _GENERATION:
-            for step in _members(span, _STEP):
-                span.answered_by = step.answered_by or span.answered_by
+# ---- 10. Nodes -------------------------------------------------------------------------------------------------------
+# A node is a plain dict under Kitaru's field names, without the fields that keep their defaults.
 
 
-def _node(span: _Span, trace_id: str) -> _Json:
+def _map_nodes(tree: _Tree, statuses: _Statuses, usage: _Usage, trace_id: str) -> list[_Json]:
+    nodes = {span: _plain_node(span, tree.parents.get(span), statuses.of(span), trace_id) for span in tree.spans}
+    for span, error in statuses.errors.items():
+        nodes[span]["error"] = error
+    for span, counts in usage.tokens.items():
+        nodes[span]["tokens"] = counts or None
+    for span, cost in usage.costs.items():
+        nodes[span]["cost"] = cost
+    for span, fields in _fields_by_role(tree, statuses, usage):
+        nodes[span] |= fields
+    return list(nodes.values())
+
+
+def _plain_node(span: _Span, parent: _Span | None, status: str, trace_id: str) -> _Json:
     node = {
         "external_id": span.id,
-        "parent_external_id": span.parent_id or None,
+        "parent_external_id": parent.id if parent else None,
         "trace_id": trace_id,
         "node_type": "span",
         "name": span.name,
-        "status": span.status,
+        "status": status,
         "started_at": span.started,
         "ended_at": span.ended,
         "inputs": span.input,
@@ -1314,14 +2084,37 @@ def _node(span: _Span, trace_id: str) -> _Json:
         "attributes": span.attributes,
         "metadata": {"mastra": span.fields},
     }
-    if span.error:
-        node["error"] = span.error
-    if span.tokens:
-        node["tokens"] = span.tokens
-    if span.cost is not None:
-        node["cost"] = span.cost
-    _ROLE_MAPPERS.get(span.role or span.type, _select_plain_text)(span, node)
+    if span.type == "model_chunk":
+        return node | _chunk_selectors(span)
+    if type(span.input) is str:
+        node["input_text_selector"] = ""
+    if type(span.output) is str:
+        node["output_text_selector"] = ""
     return node
+
+
+def _fields_by_role(tree: _Tree, statuses: _Statuses, usage: _Usage) -> Iterator[tuple[_Span, _Json]]:
+    for agent in tree.by_role[_AGENT]:
+        yield agent, _conversation_selectors(agent.input, agent.output)
+    for agent in _subagents(tree):
+        agent_id = _text_field(agent, agent.fields, "entityId")
+        yield agent, {"node_type": "subagent_call", "subagent_id": agent_id and agent_id[:_MAX_SUBAGENT_ID_CHARS]}
+    hides_outputs = _outputs_are_hidden(tree)
+    for tool in tree.by_role[_TOOL]:
+        yield tool, _tool_fields(tool, result_is_hidden=hides_outputs and statuses.of(tool) == _COMPLETED)
+    for generation in tree.by_role[_GENERATION]:
+        yield generation, _generation_fields(tree, generation)
+    for step in tree.by_role[_STEP]:
+        yield step, _model_fields(step, _answering_model(step)) | _conversation_selectors(step.input, step.output)
+    for inference in tree.by_role[_INFERENCE]:
+        if inference in usage.calls:
+            yield inference, _call_fields(tree, inference, has_failed=inference in statuses.errors)
+        else:
+            yield inference, _model_fields(inference, {}) | _conversation_selectors(inference.input, inference.output)
+
+
+def _subagents(tree: _Tree) -> list[_Span]:
+    return [first for first, *_ in tree.runs if first.type == _AGENT and first is not tree.root]
 
 
 def _text_field(span: _Span, holder: _Json, field: str) -> str | None:
@@ -1331,86 +2124,115 @@ def _text_field(span: _Span, holder: _Json, field: str) -> str | None:
     raise _kind_fault(span, field, value, "text")
 
 
-def _map_agent(span: _Span, node: _Json) -> None:
-    _select_conversation(span, node)
-    if span.parent_id and not span.resumes:
-        agent_id = _text_field(span, span.fields, "entityId")
-        if agent_id and len(agent_id) > _MAX_SUBAGENT_ID_CHARS:
-            agent_id = agent_id[:_MAX_SUBAGENT_ID_CHARS]
-            _warn(span, f"entityId: subagent_id holds only its first {_MAX_SUBAGENT_ID_CHARS} characters")
-        node["node_type"], node["subagent_id"] = "subagent_call", agent_id
+def _tool_fields(tool: _Span, result_is_hidden: bool) -> _Json:
+    """A bounded value is one that replay must not serve as real."""
+    bounds = {}
+    if _is_altered(tool, "input", tool.input):
+        bounds["inputs_bounded"] = True
+    if result_is_hidden or _is_altered(tool, "output", tool.output):
+        bounds["outputs_bounded"] = True
+    name = _text_field(tool, tool.fields, "entityId")
+    return {"node_type": "tool_call", "tool_name": name, "attributes": tool.attributes | bounds}
 
 
-def _map_tool(span: _Span, node: _Json) -> None:
-    _select_plain_text(span, node)
-    node["node_type"], node["tool_name"] = "tool_call", _text_field(span, span.fields, "entityId")
-    for field, value in (("input", span.input), ("output", span.output)):
-        if field in span.repaired or _shows_loss(value):
-            span.attributes[f"{field}s_bounded"] = True
+def _answering_model(step: _Span) -> _Json:
+    """After a fallback, core 1.51 and earlier name the model that failed everywhere but in the step's metadata."""
+    model = step.metadata.get("modelMetadata")
+    return model if type(model) is dict else {}
 
 
-def _map_model(span: _Span, node: _Json) -> None:
-    _select_conversation(span, node)
-    attributes, answered = span.attributes, span.answered_by or {}
-    provider = _text_field(span, answered, "modelProvider") or _text_field(span, attributes, "provider")
-    node["requested_model"] = requested = _text_field(span, attributes, "model")
-    node["model"] = (
-        _text_field(span, attributes, "responseModel") or _text_field(span, answered, "modelId") or requested
-    )
-    node["model_provider"] = provider and provider.partition(".")[0]
-    if type(attributes.get("parameters")) is dict:
-        node["model_params"] = attributes["parameters"]
-    if span.type == _INFERENCE:
-        node["node_type"] = "llm_call"
-    elif span.type == _GENERATION:
-        node["reasoning_selectors"] = _reasoning_selectors(span.output)
+def _model_fields(span: _Span, answering: _Json) -> _Json:
+    attributes = span.attributes
+    requested = _text_field(span, attributes, "model")
+    model = _text_field(span, attributes, "responseModel") or _text_field(span, answering, "modelId") or requested
+    provider = _text_field(span, answering, "modelProvider") or _text_field(span, attributes, "provider")
+    parameters = attributes.get("parameters")
+    return {
+        "requested_model": requested,
+        "model": model,
+        "model_provider": provider and provider.partition(".")[0],
+        "model_params": parameters if type(parameters) is dict else None,
+    }
 
 
-def _map_chunk(span: _Span, node: _Json) -> None:
-    kind = span.attributes.get("chunkType")
+def _generation_fields(tree: _Tree, generation: _Span) -> _Json:
+    answering = next(filter(None, map(_answering_model, reversed(tree.members(generation, _STEP)))), {})
+    fields = _model_fields(generation, answering) | _conversation_selectors(generation.input, generation.output)
+    return fields | {"reasoning_selectors": _reasoning_selectors(generation.output)}
+
+
+def _call_fields(tree: _Tree, call: _Span, has_failed: bool) -> _Json:
+    step = tree.owner(call, _STEP)
+    if step and (call.error or call is not tree.members(step, _INFERENCE)[-1]):
+        step = None  # A step speaks of its last try alone.
+    fields = _model_fields(call, _answering_model(step) if step else {})
+    fields["node_type"] = "llm_call"
+    if not call.attributes.get("responseModel"):
+        fields["model"] = _served_model(tree, call, fields["model"])
+    # Core 1.51 leaves the input null and 1.85 the output, and Kitaru would show and score an empty call.
+    inputs, outputs, taken = call.input, call.output, []
+    if step and not has_failed and inputs is None and step.input is not None:
+        inputs = fields["inputs"] = step.input
+        taken.append("input")
+    if step and not has_failed and outputs is None and step.output is not None:
+        outputs = fields["outputs"] = step.output
+        taken.append("output")
+    if taken:
+        fields["metadata"] = {"mastra": call.fields | {"takenFromStep": taken}}
+    return fields | _conversation_selectors(inputs, outputs)
+
+
+def _served_model(tree: _Tree, call: _Span, alias: str | None) -> str | None:
+    """A generation has the provider's own name for the last model that it used, such as one with a date."""
+    generation = tree.owner(tree.owner(call, _STEP) or call, _GENERATION)
+    if generation and generation.attributes.get("model") == alias:
+        return _text_field(generation, generation.attributes, "responseModel") or alias
+    return alias
+
+
+def _chunk_selectors(chunk: _Span) -> _Json:
+    kind = chunk.attributes.get("chunkType")
     if kind == "text":
-        node["output_text_selector"] = _output_selector(span.output)
-    elif kind == "reasoning" and (selector := _output_selector(span.output)):
-        node["reasoning_selectors"] = [selector]
+        return {"output_text_selector": _output_selector(chunk.output)}
+    if kind == "reasoning" and (selector := _output_selector(chunk.output)):
+        return {"reasoning_selectors": [selector]}
+    return {}
 
 
-def _select_plain_text(span: _Span, node: _Json) -> None:
-    if type(span.input) is str:
-        node["input_text_selector"] = ""
-    if type(span.output) is str:
-        node["output_text_selector"] = ""
-
-
-def _select_conversation(span: _Span, node: _Json) -> None:
+def _conversation_selectors(inputs: Any, outputs: Any) -> _Json:
     """Point at the newest user message, a system message that opens the list, and the answer."""
-    node["output_text_selector"] = _output_selector(span.output)
-    messages, prefix = span.input, ""
-    if type(messages) is dict and "messages" in messages:
-        messages, prefix = messages["messages"], "/messages"
-    if type(messages) is list:
-        indexes = range(len(messages))
-        node["input_text_selector"] = _first_text(messages, reversed(indexes), "user", prefix)
-        node["system_prompt_selector"] = _first_text(messages, indexes[:1], "system", prefix)
-    elif messages is not None:
-        node["input_text_selector"] = _message_selector(messages, prefix)
+    messages, prefix, question, system_prompt = inputs, "", None, None
+    if type(inputs) is dict and "messages" in inputs:
+        messages, prefix = inputs["messages"], "/messages"
+    if type(messages) is not list:
+        question = _message_selector(messages, prefix)
+    elif messages:
+        question = _question_selector(messages, prefix)
+        if type(messages[0]) is dict and messages[0].get("role") == "system":
+            system_prompt = _message_selector(messages[0], f"{prefix}/0")
+    return {
+        "input_text_selector": question,
+        "system_prompt_selector": system_prompt,
+        "output_text_selector": _output_selector(outputs),
+    }
 
 
-def _first_text(messages: list[Any], indexes: Iterable[int], role: str, prefix: str) -> str | None:
-    for index in indexes:
+def _question_selector(messages: list[Any], prefix: str) -> str | None:
+    for index in range(len(messages) - 1, -1, -1):
         message = messages[index]
-        if (message.get("role") if type(message) is dict else "user") == role:  # Bare text is the user's.
+        if type(message) is not dict or message.get("role") == "user":  # Bare text is the user's.
             return _message_selector(message, f"{prefix}/{index}")
     return None
 
 
 def _message_selector(message: Any, pointer: str) -> str | None:
-    """Point at a message's text: bare, as content, or in the parts of a model, UI or stored message."""
-    for key in ("content", "parts"):
+    """Point at a message's text: bare, as its content, as a signal's contents, or in the first text of its parts."""
+    for key in ("content", "contents", "parts"):
         if type(message) is dict and key in message:
             message, pointer = message[key], f"{pointer}/{key}"
     if type(message) is list:
-        for index, part in enumerate(message):
-            if type(part) is dict and part.get("type") == "text" and type(part.get("text")) is str:
+        for index, piece in enumerate(message):
+            if type(piece) is dict and piece.get("type") == "text" and type(piece.get("text")) is str:
                 return f"{pointer}/{index}/text"
     return pointer if type(message) is str else None
 
@@ -1423,22 +2245,17 @@ def _output_selector(output: Any) -> str | None:
 
 def _reasoning_selectors(output: Any) -> list[str]:
     entries = _at(output, "reasoning")
+    if not entries or type(entries) is not list:
+        return []
     return [
         f"/reasoning/{index}/{'/'.join(path)}"
-        for index, entry in enumerate(entries if type(entries) is list else ())
+        for index, entry in enumerate(entries)
         for path in (("payload", "text"), ("text",))
         if type(_at(entry, *path)) is str
     ]
 
 
-_ROLE_MAPPERS: dict[str, Callable[[_Span, _Json], None]] = {
-    _AGENT: _map_agent,
-    _TOOL: _map_tool,
-    "model_chunk": _map_chunk,
-    **dict.fromkeys(_MODEL_SPANS, _map_model),
-}
-
-# ---- 10. Replay ------------------------------------------------------------------------------------------------------
+# ---- 11. Replay ------------------------------------------------------------------------------------------------------
 
 _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a replay, and the text for people.
     "not_declared": "history-only memory is not declared",
@@ -1452,6 +2269,7 @@ _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a re
     "malformed_message": "a message in the context is malformed",
     "context_altered": "the context was truncated, redacted or repaired",
     "prompt_rewritten": "the prompt was rewritten before the model saw it",
+    "message_joined": "a user message joined the run after it began",
     "unfinished_span": "a span is unfinished",
     "reattached_span": "a span was reattached",
     "working_memory": "the run used working memory",
@@ -1462,73 +2280,73 @@ _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a re
     "client_or_provider_tool": "the run used a client or provider tool",
 }
 _MESSAGE_ROLES = ("system", "user", "assistant", "tool")
-_FLAT_FILE = r"\[(file|image)\]"  # How a step's input shows a part that is not text.
-_PROCESSOR_REASONS = {  # By processor id. Mastra's defaults give no reason; an id that is not here is a custom one.
-    **dict.fromkeys(("message-history", "memory-input-filter", "provider-history-compat", "unsupported-file-handler")),
-    **dict.fromkeys(("prefill-error-handler", "stream-error-retry-processor", "trailing-assistant-guard")),
+_FLAT_FILE = r"\[(file|image)\]"  # How a step's input shows content that is not text.
+_PROCESSORS_THAT_KEEP_THE_CONTEXT = ("message-history", "memory-input-filter", "stream-error-retry-processor")
+_PROCESSORS_THAT_MAY_REWRITE = (  # The rest of Mastra's defaults.
+    *("provider-history-compat", "unsupported-file-handler", "prefill-error-handler", "trailing-assistant-guard"),
+)
+_PROCESSOR_REASONS = {  # By processor id. One that is in none of these three tables is a custom one.
     "working-memory": "working_memory",
     "semantic-recall": "semantic_recall",
     "observational-memory": "observational_memory",
     "prepare-step": "prepare_step",
 }
-_PROCESSORS_THAT_KEEP_THE_CONTEXT = ("message-history", "memory-input-filter", "stream-error-retry-processor")
 
 
-def _thread_id(root: _Span) -> str | None:
-    thread = root.fields.get("threadId") or root.metadata.get("threadId") or root.attributes.get("conversationId")
-    return thread if type(thread) is str and thread else None
+class _Replay(NamedTuple):
+    context: _Span | None  # The generation whose input is what the model saw, with recalled history.
+    codes: list[str]  # Keys of _REPLAY_REASONS. The run can be replayed exactly when there is none.
 
 
-def _initial_context(root: _Span) -> _Span | None:
-    """Return the generation whose input is what the model saw, with recalled history."""
-    generations = _members(root, _GENERATION) if root.type == _AGENT else []
-    messages = _at(generations[0].input, "messages") if len(generations) == 1 else None
-    return generations[0] if messages and type(messages) is list else None
-
-
-def _replay_reasons(tree: _Tree, context: _Span | None, declared: bool) -> list[str]:
-    root, last = tree.segments[0], tree.segments[-1]
+def _assess_replay(tree: _Tree, statuses: _Statuses, declared: bool) -> _Replay:
+    root, last, context = tree.root, tree.segments[-1], _initial_context(tree)
+    has_completed = statuses.of(last) == _COMPLETED
     tools = root.attributes.get("availableTools")
     checks = {
         "not_declared": not declared,
         "not_an_agent_run": root.type != _AGENT,
-        "not_completed": last.status != "completed",
-        "resumed": last.resumes or _marked_resumed(root),
+        "not_completed": not has_completed,
+        "resumed": last is not root or root in tree.marked_resumed,
         "no_input": not root.input,
         "no_thread": not _thread_id(root),
-        "outputs_hidden": last.status == "completed" and last.output is None,
+        "outputs_hidden": has_completed and last.output is None,
         "no_single_context": not context,
-        "prompt_rewritten": context and _lacks_system_message(context, root),
+        "unfinished_span": any(map(attrgetter("is_open"), tree.work)),
+        "reattached_span": tree.reattached,
         "working_memory": type(tools) is list and "updateWorkingMemory" in tools,
+        "client_or_provider_tool": any(tool.type in _OUTSIDE_TOOLS for tool in tree.by_role[_TOOL]),
     }
-    found: set[str | None] = {code for code, holds in checks.items() if holds}
-    found.update(_span_reasons(tree.spans), _context_reasons(context) if context else ())
-    return [code for code in _REPLAY_REASONS if code in found]
+    found = {code for code, holds in checks.items() if holds}
+    found.update(_processor_reasons(tree))
+    if context:
+        found.update(_context_reasons(tree, context))
+    return _Replay(context, [code for code in _REPLAY_REASONS if code in found])
 
 
-def _lacks_system_message(context: _Span, root: _Span) -> bool:
-    """Core 1.10 leaves a call's own `system` option out of the context, while the run's processors show it."""
-    for processor in _members(root, _PROCESSOR):
-        if type(shown := _at(processor.output, "messageList", "systemMessages")) is list:
-            return len(shown) > sum(_at(message, "role") == "system" for message in context.input["messages"])
-    return False
+def _thread_id(root: _Span) -> str | None:
+    thread = root.fields.get("threadId") or root.metadata.get("threadId") or root.attributes.get("conversationId")
+    return _text_or_none(thread)
 
 
-def _span_reasons(spans: list[_Span]) -> Iterator[str | None]:
-    for span in spans:
-        if not span.ended and not span.fields.get("isEvent"):
-            yield "unfinished_span"
-        if span.reattached:
-            yield "reattached_span"
-        if span.role == _TOOL:
-            if span.type in ("client_tool_call", "provider_tool_call"):
-                yield "client_or_provider_tool"
-        elif span.role == _PROCESSOR or span.fields.get("entityType") in _PROCESSOR_ENTITIES:
-            processor_id = str(span.fields.get("entityId"))
-            if reason := _PROCESSOR_REASONS.get(processor_id, "custom_processor"):
-                yield reason
-            elif processor_id not in _PROCESSORS_THAT_KEEP_THE_CONTEXT and _changed_prompt(span):
+def _initial_context(tree: _Tree) -> _Span | None:
+    generations = tree.members(tree.root, _GENERATION)
+    if tree.root.type != _AGENT or len(generations) != 1:
+        return None
+    messages = _at(generations[0].input, "messages")
+    return generations[0] if messages and type(messages) is list else None
+
+
+def _processor_reasons(tree: _Tree) -> Iterator[str]:
+    for span in tree.work:
+        # From core 1.85 a processor's span can be of any type.
+        if span.role != _PROCESSOR and (span.role == _TOOL or span.fields.get("entityType") not in _PROCESSOR_ENTITIES):
+            continue
+        processor_id = span.fields.get("entityId")
+        if processor_id in _PROCESSORS_THAT_MAY_REWRITE:
+            if _changed_prompt(span):
                 yield "prompt_rewritten"
+        elif processor_id not in _PROCESSORS_THAT_KEEP_THE_CONTEXT:
+            yield _PROCESSOR_REASONS.get(str(processor_id), "custom_processor")
 
 
 def _changed_prompt(processor: _Span) -> bool:
@@ -1538,30 +2356,52 @@ def _changed_prompt(processor: _Span) -> bool:
     return any(key in output and output[key] != _at(processor.input, key) for key in ("messages", "systemMessages"))
 
 
-def _context_reasons(context: _Span) -> Iterator[str]:
-    messages, steps = context.input["messages"], _members(context, _STEP) or _members(context, _INFERENCE)
-    if "input" in context.repaired or _shows_loss(messages):
+def _context_reasons(tree: _Tree, context: _Span) -> Iterator[str]:
+    messages, turns = context.input["messages"], tree.turns(context)
+    if _is_altered(context, "input", messages):
         yield "context_altered"
     if not all(map(_is_message, messages)):
         yield "malformed_message"
-    elif steps and _differs_from_flattened(messages, steps[0].input):
+    elif turns and _differs_from_flattened(messages, turns[0].input):
         yield "prompt_rewritten"
-    if any(_has_outside_tool(step, is_last=step is steps[-1]) for step in steps if step.type == _STEP):
+    if _lacks_system_message(tree, messages):
+        yield "prompt_rewritten"
+    if len(turns) > 1 and max(_user_messages(turn.input) for turn in turns[1:]) > _user_messages(messages):
+        yield "message_joined"
+    if any(_has_outside_tool(tree, step, is_last=step is turns[-1]) for step in tree.members(context, _STEP)):
         yield "client_or_provider_tool"
 
 
-def _has_outside_tool(step: _Span, is_last: bool) -> bool:
-    """Old versions write no span for a provider's tool, nor for a client's, on which the loop ends."""
-    calls = _at(step.output, "toolCalls")
-    if not calls or type(calls) is not list:
+def _lacks_system_message(tree: _Tree, messages: list[Any]) -> bool:
+    """Core 1.10 leaves a call's own `system` option out of the context, while the run's processors show it."""
+    for processor in tree.members(tree.root, _PROCESSOR):
+        if type(shown := _at(processor.output, "messageList", "systemMessages")) is list:
+            return len(shown) > sum(_at(message, "role") == "system" for message in messages)
+    return False
+
+
+def _user_messages(messages: Any) -> int:
+    """Count what the user wrote. Mastra also gives that role to reminders of its own."""
+    if type(messages) is not list:
+        return 0
+    contents = [each.get("content") for each in messages if type(each) is dict and each.get("role") == "user"]
+    return sum(not _plain_text(content).lstrip().startswith("<system-reminder") for content in contents)
+
+
+def _has_outside_tool(tree: _Tree, step: _Span, is_last: bool) -> bool:
+    """Core 1.10 writes no span for a provider's tool, nor for a client's, on which the loop ends."""
+    requested = _at(step.output, "toolCalls")
+    if not requested or type(requested) is not list:
         return False
-    return any(_at(call, "providerExecuted") for call in calls) or (is_last and len(calls) > len(_members(step, _TOOL)))
+    if any(_at(call, "providerExecuted") for call in requested):
+        return True
+    return is_last and len(requested) > len(tree.members(step, _TOOL))
 
 
 def _is_message(message: Any) -> bool:
-    return (
-        type(message) is dict and message.get("role") in _MESSAGE_ROLES and type(message.get("content")) in (str, list)
-    )
+    if type(message) is not dict:
+        return False
+    return message.get("role") in _MESSAGE_ROLES and type(message.get("content")) in (str, list)
 
 
 def _differs_from_flattened(messages: list[_Json], flattened: Any) -> bool:
@@ -1578,37 +2418,250 @@ def _differs_from_flattened(messages: list[_Json], flattened: Any) -> bool:
     return False
 
 
-def _same_text(content: str | list[Any], flat: Any) -> bool:
-    text = content if isinstance(content, str) else "".join(p["text"] for p in content if type(_at(p, "text")) is str)
+def _plain_text(content: Any) -> str:
+    if type(content) is list:
+        return "".join([piece["text"] for piece in content if type(_at(piece, "text")) is str])
+    return content if type(content) is str else ""
+
+
+def _same_text(content: Any, flat: Any) -> bool:
+    text = _plain_text(content)
     return text == flat or (type(flat) is str and re.sub(_FLAT_FILE, "", text) == re.sub(_FLAT_FILE, "", flat))
 
 
-def _add_replay(session: _Json, tree: _Tree, declared: bool) -> None:
-    context = _initial_context(tree.spans[0])
-    codes = _replay_reasons(tree, context, declared)
-    reasons = [_REPLAY_REASONS[code] for code in codes]
-    session["metadata"]["mastra"]["replay"] = {
-        "eligible": not reasons,
+def _replay_metadata(replay: _Replay, declared: bool) -> _Json:
+    return {
+        "eligible": not replay.codes,
         "history_only_declared": declared,
-        "reasons": reasons,
-        "context_span_id": context.id if context else None,
-        "context_input_pointer": "/messages" if context else None,
+        "reasons": [_REPLAY_REASONS[code] for code in replay.codes],
+        "context_span_id": replay.context.id if replay.context else None,
+        "context_input_pointer": "/messages" if replay.context else None,
     }
-    if not declared:
-        return
-    messages = context.input["messages"] if context else []
-    envelope = {"version": 1, "source": "recalled", "complete": not reasons, "messages": messages}
-    if reasons:  # The state "eligible" belongs to another kind of envelope, and the server would refuse it.
-        envelope["reason"] = "; ".join(reasons)
-        session["metadata"] |= {"mastra_replay_state": "ineligible", "mastra_replay_reason": codes[0]}
-    session["inputs"] = {"mastra_conversation_context": envelope, "supplied_messages": session["inputs"]}
-    if session["input_text_selector"] is not None:
-        session["input_text_selector"] = "/supplied_messages" + session["input_text_selector"]
 
 
-# ---- 11. parse -------------------------------------------------------------------------------------------------------
+def _with_envelope(session: _Json, replay: _Replay) -> _Json:
+    """Copy a session, with the messages that the model saw as its input, and the server's gate closed if need be."""
+    messages = replay.context.input["messages"] if replay.context else []
+    envelope = {"version": 1, "source": "recalled", "complete": not replay.codes, "messages": messages}
+    gate = {}
+    if replay.codes:  # The state "eligible" belongs to another kind of envelope, and the server would refuse it.
+        envelope["reason"] = "; ".join(_REPLAY_REASONS[code] for code in replay.codes)
+        gate = {"mastra_replay_state": "ineligible", "mastra_replay_reason": replay.codes[0]}
+    selector = session["input_text_selector"]
+    return session | {
+        "inputs": {"mastra_conversation_context": envelope, "supplied_messages": session["inputs"]},
+        "input_text_selector": None if selector is None else f"/supplied_messages{selector}",
+        "metadata": session["metadata"] | gate,
+    }
 
-_FETCH_ERROR_KEY = "fetchError"  # A fetcher cannot yield a failure, so it yields a trace id with this key instead.
+
+# ---- 12. Sessions ----------------------------------------------------------------------------------------------------
+
+_REPAIRED = "NUL or a lone surrogate became U+FFFD, or a non-finite number became null"
+
+
+class _Session(NamedTuple):
+    source_id: str  # The external id before any namespace is hashed into it.
+    fields: _Json  # Under Kitaru's names.
+    # The fields have these as sentences, while `show` sums them up.
+    replay_codes: list[str]
+    cost_gaps: list[str]
+    other_warnings: list[str]
+
+
+def _convert(data: bytes, params: _Params, deadline: float = math.inf) -> Iterator[_Session | _Failure]:
+    """Convert each trace when its earliest start comes up. A session that starts later waits its turn."""
+    _check_size(len(data))
+    payload = _Payload(data)
+    index = _index(payload)
+    yield from index.failures
+    queue: list[tuple[datetime, str, _Session | None]] = [(start, name, None) for name, start in index.earliest.items()]
+    heapq.heapify(queue)
+    taken_ids = set(index.copies)
+    while queue:
+        # `fetch` delivers one trace at a time and keeps to the deadline itself, so a lone trace is never dropped.
+        if len(index.copies) > 1 and time.monotonic() > deadline:
+            yield _out_of_time(left=len(queue), traces=len(index.copies))
+            return
+        _, source_id, session = heapq.heappop(queue)
+        if session:
+            yield session
+            continue
+        items = index.copies[source_id]
+        try:
+            copies = ((item, index.sole_item or payload.decode(item)) for item in items)
+            sessions = _convert_trace(source_id, copies, params)
+            _check_further_ids(sessions[1:], taken_ids)
+        except _Fault as fault:
+            yield _Failure(items[0].position, source_id, fault.about(source_id))
+            continue
+        for session in sessions:
+            taken_ids.add(session.source_id)
+            heapq.heappush(queue, (session.fields["started_at"], session.source_id, session))
+
+
+def _convert_trace(trace_id: str, copies: Iterable[tuple[_Item, _Decoded]], params: _Params) -> list[_Session]:
+    """The whole path of one trace."""
+    trace = _clean(trace_id, copies)
+    spans = _read_spans(trace)
+    trees = _build_trees(spans, trace_id, params.reattach)
+    rows = _read_rows(trace, spans)
+    sessions: list[_Session] = []
+    for tree, own_rows in zip(trees, _share_rows(rows, trees, trace.warnings), strict=True):
+        statuses = _judge(tree)
+        usage = _count_usage(tree, rows.metrics)
+        nodes = _map_nodes(tree, statuses, usage, trace_id)
+        replay = _assess_replay(tree, statuses, params.history_only)
+        source_id = f"{trace_id}:{tree.root.id}" if sessions else trace_id  # The earliest keeps the trace id.
+        sessions.append(_session(source_id, tree, statuses, usage, nodes, replay, own_rows, params))
+    return sessions
+
+
+def _out_of_time(left: int, traces: int) -> _Failure:
+    done = max(traces - left, 0)
+    remedy = (
+        f"divide the file with `importer.py split --max-traces {max(done // 2, 1)}` and import the parts, "
+        "which skips the sessions that Kitaru has"
+    )
+    return _Failure(done + 1, None, f"{_OUT_OF_TIME}, with {_counted(left, 'trace')} left; {remedy}")
+
+
+def _check_further_ids(sessions: list[_Session], taken_ids: set[str]) -> None:
+    for session in sessions:
+        problem = "another session has that id" if session.source_id in taken_ids else _id_problem(session.source_id)
+        if problem:
+            root_id = session.fields["nodes"][0]["external_id"]
+            raise _SpanFault(root_id, "spanId", f"it is part of its session's id, and {problem}")
+
+
+def _share_rows(rows: _Rows, trees: list[_Tree], trace_warnings: list[str]) -> list[_Rows]:
+    """Scores and feedback go to the session that holds their span. All else goes to the trace's first."""
+    shares = [_Rows(rows.metrics, [], [], []) for _ in trees]
+    shares[0].warnings.extend(trace_warnings + rows.warnings)
+    if rows.scores or rows.feedback:
+        holders = {span.id: share for tree, share in zip(trees, shares, strict=True) for span in tree.spans}
+        for row in rows.scores:
+            holders.get(row.get("spanId", ""), shares[0]).scores.append(row)
+        for row in rows.feedback:
+            holders.get(row.get("spanId", ""), shares[0]).feedback.append(row)
+    return shares
+
+
+def _session(
+    source_id: str,
+    tree: _Tree,
+    statuses: _Statuses,
+    usage: _Usage,
+    nodes: list[_Json],
+    replay: _Replay,
+    rows: _Rows,
+    params: _Params,
+) -> _Session:
+    root, last = tree.root, tree.segments[-1]
+    warnings = [*_span_warnings(tree), *rows.warnings]
+    cost_warnings = [_about_span(span, f"cost: missing, as {gap}") for span, gap in usage.cost_gaps.items()]
+    mastra = {
+        "format": "getTrace",
+        "verified_core_version": "1.51.0",
+        "trace_id": nodes[0]["trace_id"],
+        "source_namespace": params.namespace,
+        **_whose_run(root),
+        "finish_reason": _last_finish_reason(tree),
+        "cost_source": usage.cost_source,
+        "cost_complete": usage.cost_complete,
+        "scores": [_score(row) for row in rows.scores],
+        "feedback": [_feedback(row) for row in rows.feedback],
+        "warnings": warnings + cost_warnings,
+        "replay": _replay_metadata(replay, params.history_only),
+    }
+    error, stack = statuses.errors.get(last), _text_or_none(_at(last.fields, "error", "stack"))
+    fields = {
+        "external_id": _external_id(source_id, params.namespace),
+        "name": root.name,
+        "framework": "mastra",
+        "status": statuses.of(last),
+        "error": f"{error}\n{stack}" if stack else error,
+        "started_at": root.started,
+        "ended_at": last.ended,
+        "inputs": root.input,
+        "outputs": last.output,
+        "input_text_selector": nodes[0].get("input_text_selector"),
+        "output_text_selector": _output_selector(last.output),
+        "metadata": {"mastra": mastra},
+        "nodes": nodes,
+    }
+    if params.history_only:
+        fields = _with_envelope(fields, replay)
+    return _Session(source_id, fields, replay.codes, list(usage.cost_gaps.values()), warnings)
+
+
+def _external_id(source_id: str, namespace: str | None) -> str:
+    if namespace is None:
+        return source_id
+    import hashlib
+
+    return hashlib.sha256(json.dumps([namespace, source_id]).encode()).hexdigest()
+
+
+def _whose_run(root: _Span) -> _Json:
+    def text(field: str) -> str | None:
+        return _text_or_none(root.fields.get(field) or root.metadata.get(field))
+
+    tags = root.fields.get("tags")
+    return {
+        "conversation_id": _thread_id(root),
+        "invocation_started_at": root.started.isoformat(),
+        "instructions": root.attributes.get("instructions"),
+        "entity_id": _text_or_none(root.fields.get("entityId")),
+        "user_id": text("userId"),
+        "resource_id": text("resourceId"),
+        "environment": text("environment"),
+        "tags": tags if type(tags) is list else [],
+    }
+
+
+def _last_finish_reason(tree: _Tree) -> str | None:
+    """A workflow has that of the agent in it that ended last."""
+    last = tree.segments[-1]
+    if last.type == _WORKFLOW:
+        last = max(tree.by_role[_AGENT], key=lambda agent: agent.ended or agent.started, default=last)
+    return _finish_reason(tree, last)
+
+
+def _score(row: _Json) -> _Json:
+    return {"scorer": row["scorerId"], "score": row["score"], "reason": row.get("reason"), "span_id": row.get("spanId")}
+
+
+def _feedback(row: _Json) -> _Json:
+    source = row.get("feedbackSource") or row.get("source")
+    return {"type": row["feedbackType"], "value": row["value"], "comment": row.get("comment"), "source": source}
+
+
+def _span_warnings(tree: _Tree) -> Iterator[str]:
+    for span in filter(attrgetter("repaired"), tree.spans):
+        for field in span.repaired:
+            yield _about_span(span, f"{_quote(field)}: {_REPAIRED}")
+    for span in tree.reattached:
+        host = _quote(tree.parents[span].id)
+        yield _about_span(span, f"parentSpanId: {_quote(span.parent_id)} is absent; reattached under {host}")
+    if tree.root.type == _GENERATION and tree.root.parent_id:
+        yield _about_span(
+            tree.root, f"parentSpanId: its run {_quote(tree.root.parent_id)} is absent, so it is the root"
+        )
+    for agent in _subagents(tree):
+        if len(agent.fields.get("entityId", "")) > _MAX_SUBAGENT_ID_CHARS:
+            yield _about_span(agent, f"entityId: subagent_id holds only its first {_MAX_SUBAGENT_ID_CHARS} characters")
+
+
+# ---- 13. Kitaru ------------------------------------------------------------------------------------------------------
+# Kitaru's worker takes only its own classes. Where Kitaru is absent, records with the same attributes stand in.
+
+_NO_TOKENS = dict.fromkeys(name for name, _, _ in _COUNTERS)
+_NODE_DEFAULTS = dict.fromkeys(
+    "error input_text_selector output_text_selector system_prompt_selector requested_model model model_provider "
+    "model_params tokens cost tool_name subagent_id".split()
+)
+_MAX_EVALUATION_NAME = 240  # Kitaru takes 255, and a repeated name gets a number.
 
 
 def parse(payload: bytes, params: Mapping[str, Any] | None = None) -> Iterator[Any]:
@@ -1618,17 +2671,63 @@ def parse(payload: bytes, params: Mapping[str, Any] | None = None) -> Iterator[A
     attributes elsewhere. `InvalidImport` is raised before any item, for bad `params` or a payload without a trace.
     """
     make_session, make_failure = _output_classes()
-    items = _convert(payload, _check_params(params or {}))
-    yield from _without_collector(make_session(item) if "nodes" in item else make_failure(**item) for item in items)
+    in_worker = _in_worker()
+
+    def make(item: _Session | _Failure) -> Any:
+        if isinstance(item, _Failure):
+            return make_failure(**item._asdict())
+        if in_worker:
+            return make_session(item.fields | {"nodes": _in_order_of_start(item.fields["nodes"])})
+        return make_session(item.fields)
+
+    yield from _without_collector(map(make, _convert(payload, _check_params(params or {}), _task_deadline())))
 
 
-def _without_collector(items: Iterator[Any]) -> Iterator[Any]:
+def _in_order_of_start(nodes: list[_Json]) -> list[_Json]:
+    """Kitaru serves nodes by their start, and its diagnostics find fault unless they also arrived in that order."""
+    starts = {None: _FIRST_INSTANT}
+    for node in nodes:  # Still, no node may arrive before its parent.
+        starts[node["external_id"]] = max(node["started_at"], starts[node["parent_external_id"]])
+    return sorted(nodes, key=lambda node: starts[node["external_id"]])
+
+
+def evaluate(view: Any) -> list[Any]:
+    """Report the Mastra scores and feedback of the session in a Kitaru `SessionView` as Kitaru evaluations."""
+    try:
+        from kitaru.task.evaluator import EvaluationResult
+    except ImportError:
+        EvaluationResult = _Record
+    mastra = _at(view.session.metadata, "mastra")
+    verdicts = [(row["scorer"], row["score"], row["reason"]) for row in _at(mastra, "scores") or ()]
+    verdicts += [(f"feedback.{row['type']}", row["value"], row["comment"]) for row in _at(mastra, "feedback") or ()]
+    if not verdicts:
+        verdicts = [("mastra_scores", "none", "Mastra held no score or feedback for this run when it was imported.")]
+    results = []
+    for name, (_, verdict, reason) in zip(_evaluation_names(name for name, _, _ in verdicts), verdicts, strict=True):
+        score, value = (None, verdict) if type(verdict) is str else (verdict, None)
+        results.append(EvaluationResult(name=name, score=score, value=value, explanation=_text_or_none(reason)))
+    return results
+
+
+def _evaluation_names(wanted: Iterable[str]) -> list[str]:
+    """Make names that Kitaru takes, each once."""
+    names: dict[str, None] = {}
+    uses: Counter[str] = Counter()
+    for text in wanted:
+        name = stem = re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[:_MAX_EVALUATION_NAME].strip("_.-") or "score"
+        while name in names:
+            uses[stem] += 1
+            name = f"{stem}.{uses[stem] + 1}"
+        names[name] = None
+    return list(names)
+
+
+def _without_collector(items: Iterator[_T]) -> Iterator[_T]:
     """Pause the cycle collector while each item is made: it would rescan a large trace many times, to no end."""
     while True:
         was_enabled = gc.isenabled()
+        gc.disable()
         try:
-            if was_enabled:
-                gc.disable()
             item = next(items, None)
         finally:
             if was_enabled:
@@ -1649,446 +2748,1096 @@ def _output_classes() -> tuple[Callable[[_Json], Any], Callable[..., Any]]:
     return ImportedSession.model_validate, ImportFailure
 
 
-def _convert(data: bytes, params: _Params) -> Iterator[_Json]:
-    _check_size(len(data))
-    payload = _Payload(data)
-    traces, failures = _index(payload)
-    yield from failures
-    yield from _in_start_order(payload, traces, params)
+class _Record(SimpleNamespace):
+    """A session, node, token count, failure or evaluation, with the attributes of Kitaru's class for it."""
+
+    def model_dump_json(self) -> str:
+        return json.dumps(vars(self), default=_json_form, separators=(",", ":"), check_circular=False)
 
 
-def _about_trace(trace_id: str, fault: _Fault | str) -> str:
-    return f"trace {_quote(trace_id)}{',' if str(fault).startswith('span ') else ':'} {fault}"
+def _json_form(value: _Record | datetime | Decimal) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    return vars(value) if isinstance(value, _Record) else str(value)
 
 
-def _failure(position: int, trace_id: str | None, fault: _Fault) -> _Json:
-    error = _about_trace(trace_id, fault) if trace_id else f"item {position}: {fault}"
-    return {"line": position, "external_id": None if _id_problem(trace_id) else trace_id, "error": error}
+def _session_record(session: _Json) -> _Record:
+    return _Record(**session | {"nodes": [_node_record(node) for node in session["nodes"]]})
 
 
-def _index(payload: _Payload) -> tuple[dict[str, list[_Item]], list[_Json]]:
-    """Group the copies of each trace, and report the items that cannot be told to be one."""
-    traces: dict[str, list[_Item]] = {}
-    failures: list[_Json] = []
-    has_bad_trace = False
-    for item in _sole_trace(payload) or _find_items(payload.data):
-        trace_id = _peek_trace_id(payload, item)
-        try:
-            if not (trace_id and item.whole and payload.data.find(b'"attributes"', item.start, item.end) > 0):
-                trace_id = _check_trace_id(_unwrap(_decode(payload, item)[0]))
-            traces.setdefault(trace_id, []).append(item)
-        except _Fault as fault:
-            has_bad_trace |= not isinstance(fault, _NoTrace)
-            failures.append(_failure(item.position, trace_id, fault))
-            if len(failures) > _MAX_UNREADABLE_ITEMS:
-                problem = f"over {_MAX_UNREADABLE_ITEMS} items are unreadable, starting with {failures[0]['error']}"
-                raise InvalidImport(problem) from None
-    if not traces and not has_bad_trace:
-        raise InvalidImport(failures[0]["error"] if failures else f"the file holds no trace; {_GET_FULL_TRACE}")
-    return traces, failures
+def _node_record(node: _Json) -> _Record:
+    record = _Record()
+    record.__dict__.update({**_NODE_DEFAULTS, "reasoning_selectors": [], "links": [], "children": [], **node})
+    if record.tokens:
+        record.tokens = _Record(**_NO_TOKENS | record.tokens)
+    return record
 
 
-def _in_start_order(payload: _Payload, traces: dict[str, list[_Item]], params: _Params) -> Iterator[_Json]:
-    """Convert each trace when its earliest possible start comes up. A session that starts later waits its turn."""
-    queue: list[tuple[datetime, str, _Json | None]] = [  # A trace's id with None, or a session's with the session.
-        (_earliest_start(payload, copies[0]) if len(traces) > 1 else _LAST_INSTANT, trace_id, None)
-        for trace_id, copies in traces.items()
-    ]
-    heapq.heapify(queue)
-    taken_ids = set(traces)
-    while queue:
-        earliest, source_id, ready = heapq.heappop(queue)
-        if ready:
-            yield ready
-            continue
-        try:
-            sessions = _convert_trace(*_load_trace(payload, traces[source_id]), source_id, params, taken_ids)
-        except _Fault as fault:
-            yield _failure(traces[source_id][0].position, source_id, fault)
-            continue
-        for session_id, session in sessions.items():
-            is_early = len(sessions) == 1 and earliest < session["started_at"]  # Convert it again, rather than hold it.
-            heapq.heappush(queue, (session["started_at"], session_id, None if is_early else session))
+# ---- 14. HTTP --------------------------------------------------------------------------------------------------------
+
+_SILENCE_SECONDS, _REQUEST_SECONDS = 30, 60
+_RETRY_DELAYS = (0.25, 0.5, 1, 2, 4)  # A request that fails while others succeed gets one more try for each.
+_PATIENCE_SECONDS = 120  # How long an outage or a rate limit is waited out.
+_FIRST_PATIENCE_SECONDS = 3  # Until the server has answered once, as the address may simply be wrong.
 
 
-def _load_trace(payload: _Payload, copies: list[_Item]) -> tuple[_Json, bool]:
-    value, needs_repair = _decode(payload, copies[0])
-    trace = _unwrap(value)
-    if "spans" not in trace and type(trace.get(_FETCH_ERROR_KEY)) is str:
-        raise _Fault(_storable(trace[_FETCH_ERROR_KEY][:1000]))
-    content = _comparable(trace) if len(copies) > 1 else None
-    for copy in copies[1:]:
-        if _comparable(_unwrap(_decode(payload, copy)[0])) != content:
-            places = f"items {copies[0].position} and {copy.position}"
-            raise _Fault(f"{places} are copies of this trace that differ; keep only the newest")
-    return trace, needs_repair
+class _Stop(Exception):
+    """The fetch as a whole cannot go on."""
 
 
-def _comparable(trace: _Json) -> list[str]:
-    return sorted(json.dumps(raw, sort_keys=True) for raw in _raw_spans(trace))
+class _BadConnection(_Stop):
+    """Every request would meet this fault."""
 
 
-def _read_trees(trace: _Json, trace_id: str, needs_repair: bool, reattach: bool) -> list[_Tree]:
-    spans = _read_spans(trace, trace_id, needs_repair)
-    _mask_spans(spans.values())
-    trees = _build_trees(spans, reattach)
-    for tree in trees:
-        for segments in tree.runs:
-            for run in segments:
-                _judge_run(run)
-    return trees
+class _Transient(Exception):
+    """A request failed, and another try may succeed."""
+
+    def __init__(self, problem: str, retry_after: float | None = None) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after  # Set, if only to 0, where the server asked its clients to slow down.
 
 
-def _convert_trace(
-    trace: _Json, needs_repair: bool, trace_id: str, params: _Params, taken_ids: set[str]
-) -> dict[str, _Json]:
-    """Return a trace's sessions by source id. The earliest keeps the trace id."""
-    first, *others = trees = _read_trees(trace, trace_id, needs_repair, params.reattach)
-    _count_usage(trees)
-    if trace_id != trace.get("traceId"):
-        _warn(first.spans[0], "traceId: NUL or a lone surrogate in the trace's id became U+FFFD")
-    sessions = {trace_id: _session(first, trace_id, trace_id, params)}
-    for tree in others:
-        source_id = f"{trace_id}:{tree.spans[0].id}"
-        if problem := "another session has that id" if source_id in taken_ids else _id_problem(source_id):
-            raise _span_fault(tree.spans[0].id, "spanId", f"it is part of its session's id, and {problem}")
-        taken_ids.add(source_id)
-        sessions[source_id] = _session(tree, trace_id, source_id, params)
-    return sessions
+class _Response(NamedTuple):
+    status: int
+    body: bytes
+    retry_after: float | None
 
 
-def _external_id(source_id: str, namespace: str | None) -> str:
-    if namespace is None:
-        return source_id
-    import hashlib
+class _Http:
+    """GET requests to one origin, from many threads that pause together. It knows nothing of traces."""
 
-    return hashlib.sha256(json.dumps([namespace, source_id]).encode()).hexdigest()
+    def __init__(self, base: str, headers: dict[str, str], deadline: float) -> None:
+        self.base = base
+        self._headers, self._deadline = headers, deadline
+        self._opener = _same_origin_opener(base)
+        self._clock_offset = 0.0  # From our clock to the server's.
+        self._paused_until = 0.0
+        self._outage_began: float | None = None
+        self._stop: _Stop | None = None
+        self._stopped = threading.Event()
 
+    def now(self) -> datetime:
+        """Return the time by the server's clock."""
+        return datetime.fromtimestamp(time.time() + self._clock_offset, UTC)
 
-def _session(tree: _Tree, trace_id: str, source_id: str, params: _Params) -> _Json:
-    root, last = tree.segments[0], tree.segments[-1]
-    _bound_hidden_outputs(tree.spans)
-    _find_answering_models(tree.spans)
-    nodes = [_node(span, trace_id) for span in tree.spans]
-    stack = _at(last.fields, "error", "stack")
-    mastra = {
-        "format": "getTrace",
-        "verified_core_version": "1.51.0",
-        "trace_id": trace_id,
-        "source_namespace": params.namespace,
-        "conversation_id": _thread_id(root),
-        "invocation_started_at": root.started.isoformat(),
-        "instructions": root.attributes.get("instructions"),
-        "warnings": [warning for span in tree.spans for warning in span.warnings],
-    }
-    session = {
-        "external_id": _external_id(source_id, params.namespace),
-        "name": nodes[0]["name"],
-        "framework": "mastra",
-        "status": last.status,
-        "error": f"{last.error}\n{stack}" if type(stack) is str and stack else last.error,
-        "started_at": root.started,
-        "ended_at": last.ended,
-        "inputs": root.input,
-        "outputs": last.output,
-        "input_text_selector": nodes[0].get("input_text_selector"),
-        "output_text_selector": _output_selector(last.output),
-        "metadata": {"mastra": mastra},
-        "nodes": nodes,
-    }
-    _add_replay(session, tree, params.history_only)
-    return session
+    def stop(self, reason: _Stop) -> _Stop:
+        """End all waits and refuse all further requests. Return the reason that was given first."""
+        self._stop = self._stop or reason
+        self._stopped.set()
+        return self._stop
 
+    def check_deadline(self, after: float = 0) -> None:
+        if time.monotonic() + after > self._deadline:
+            raise _Stop(_OUT_OF_TIME)
 
-# ---- 12. HTTP fetch --------------------------------------------------------------------------------------------------
+    def wait(self, seconds: float) -> None:
+        self.check_deadline(after=max(seconds, 0))
+        self._stopped.wait(max(seconds, 0))
+        if self._stop:
+            raise self._stop
 
-_TIMEOUT_SECONDS = 30
-_RETRY_DELAYS = (0.25, 0.5, 1, 2)
-_LONGEST_RETRY_AFTER = 120
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PAGE_SIZE = 100  # The most that Mastra serves.
-_DEFAULT_CONCURRENCY, _MAX_CONCURRENCY = 4, 64
-_ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
-_CONNECTION_HEADERS = {
-    "MASTRA_API_TOKEN": ("Authorization", "Bearer "),
-    "MASTRA_PROJECT_ID": ("X-Mastra-Project-Id", ""),
-}
-
-
-def _is_name_list(value: Any) -> bool:
-    return type(value) is list and all(map(_is_name, value))
-
-
-def _query_time(text: Any) -> datetime | None:
-    """Read a time with a zone, or a plain date as its midnight in UTC."""
-    try:
-        instant = datetime.fromisoformat(f"{text}T00:00Z" if len(text) == len("2026-01-31") else text)
-        return instant.astimezone(UTC) if instant.tzinfo else None
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-_QUERY_CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
-    "trace_ids": (_is_name_list, "a list of trace ids"),
-    **dict.fromkeys(("since", "until"), (_query_time, "a date or a time with a zone, such as 2026-01-31T09:30:00Z")),
-    **dict.fromkeys(("agent", "workflow", "thread"), (_is_name, "an id")),
-    "tags": (_is_name_list, "a list of tags"),
-    "concurrency": (lambda value: type(value) is int and 1 <= value <= _MAX_CONCURRENCY, f"1 to {_MAX_CONCURRENCY}"),
-    "include_unfinished": (lambda value: type(value) is bool, "true or false"),
-}
-
-
-def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
-    """Yield the traces that `query` selects from the Mastra server at `MASTRA_API_URL`, as payloads for `parse`.
-
-    A trace that cannot be fetched, or has not finished, becomes a payload that `parse` reports as a failure.
-    `InvalidImport` is raised for a bad query, or a fault of the connection that would meet every trace.
-    """
-    for trace_id, result in _fetch_traces(query, os.environ):
-        if isinstance(result, _Fault):
-            result = json.dumps({"traceId": trace_id, _FETCH_ERROR_KEY: str(result)}).encode()
-        yield result
-
-
-importer = SimpleNamespace(parse=parse, fetch=fetch)
-
-
-def _check_query(given: Mapping[str, Any]) -> _Json:
-    _refuse_unknown(given, list(_QUERY_CHECKS), "query key")  # Mastra would ignore it and list everything.
-    query = {key: value for key, value in given.items() if value is not None}
-    for key, value in query.items():
-        is_valid, expected = _QUERY_CHECKS[key]
-        if not is_valid(value):
-            raise InvalidImport(f"{key} cannot be {_quote(value)}; give {expected}")
-    query |= {key: _query_time(query[key]) for key in ("since", "until") if key in query}
-    filters = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished"})
-    if "trace_ids" in query and filters:
-        raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(filters)}")
-    if "trace_ids" not in query and "since" not in query:
-        raise InvalidImport("nothing is selected; give since (--since) or trace_ids (--trace-id)")
-    if query.keys() >= _ENTITY_FILTERS.keys():
-        raise InvalidImport("a trace has one root; give agent or workflow, not both")
-    if "until" in query and query["until"] <= query["since"]:
-        raise InvalidImport("the window is empty; until must be later than since, and a plain date means its midnight")
-    return query
-
-
-class _Api:
-    """Mastra's observability routes, at the connection's address and nowhere else."""
-
-    def __init__(self, connection: Mapping[str, str]) -> None:
-        url, prefix = connection.get("MASTRA_API_URL", "").strip(), connection.get("MASTRA_API_PREFIX") or "/api"
-        self.base = "/".join(filter(None, (url.rstrip("/"), prefix.strip().strip("/"), "observability/traces")))
-        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/[\w./~%-]*", self.base, re.ASCII):
-            raise InvalidImport(
-                "set MASTRA_API_URL (or --url) to an address such as http://localhost:4111, with no password or "
-                "query in it, and MASTRA_API_PREFIX, if needed, to a path such as /api"
-            )
-        self.token = connection.get("MASTRA_API_TOKEN", "").strip()
-        self.headers = {"Accept": "application/json", "User-Agent": f"mastra-importer/{__version__}"}
-        for name, (header, scheme) in _CONNECTION_HEADERS.items():
-            if value := connection.get(name, "").strip():
-                if not re.fullmatch("[!-~]+", value):
-                    raise InvalidImport(f"{name} holds a space or a character that no header can; set the bare value")
-                self.headers[header] = scheme + value
-        self.opener = _same_origin_opener()
-        self.has_answered = False  # From then on, a fault on one trace says nothing about the others.
-
-    def get(self, path: str) -> Any:
-        """Return a route's JSON. Raise `_Fault` if this request failed, and `InvalidImport` if every one would."""
+    def request(self, path: str) -> _Response:
+        """Try once, when any pause is over."""
         from http.client import HTTPException
-        from urllib.error import URLError
 
-        for delay in (*_RETRY_DELAYS, None):
-            retry_after, is_unreachable = None, False
+        self.wait(0)
+        while (pause := self._paused_until - time.monotonic()) > 0:
+            self.wait(pause)
+        try:
+            return self._exchange(path, min(time.monotonic() + _REQUEST_SECONDS, self._deadline))
+        except (OSError, HTTPException, ValueError, OverflowError) as error:
+            raise _Transient(f"no answer from {self.base} ({_quote(str(error))})") from None
+
+    def persist(self, attempt: Callable[[], _T], others_succeed: Callable[[], bool], is_patient: bool) -> _T:
+        """Repeat `attempt` until it works. Raise `_Fault` if it alone fails, and `_Stop` if an outage lasts."""
+        own_delays = iter(_RETRY_DELAYS)
+        shared_delays = chain(_RETRY_DELAYS, repeat(_RETRY_DELAYS[-1]))
+        while True:
+            began = time.monotonic()
             try:
-                status, retry_after, body = self._request(path)
-            except (OSError, HTTPException, ValueError, OverflowError) as error:
-                is_unreachable = isinstance(error, URLError)  # It could not even connect.
-                problem = f"no answer from {self.base} ({self._safe(str(error))}); check the address and the server"
+                result = attempt()
+            except _Transient as fault:
+                if fault.retry_after is not None or not others_succeed():
+                    self._pause_all(fault, next(shared_delays), began, is_patient)
+                elif delay := next(own_delays, None):
+                    self._outage_began = None
+                    self.wait(delay)
+                else:
+                    raise _Fault(f"{fault}; see the server's log, and try again later") from None
             else:
-                value = _json_or_none(body)
-                if status == 200 and type(value) is dict:
-                    self.has_answered = True
-                    return value
-                problem = self._passing_problem(path, status, body, value)
-            wait = _retry_wait(retry_after, delay)
-            if wait is None:
-                break
-            time.sleep(wait)
-        raise (InvalidImport if is_unreachable else _Fault)(problem)
+                self._outage_began = None
+                return result
 
-    def _request(self, path: str) -> tuple[int, str | None, bytes]:
+    def _pause_all(self, fault: _Transient, delay: float, began: float, is_patient: bool) -> None:
+        now = time.monotonic()
+        outage_began = self._outage_began = self._outage_began or began
+        if fault.retry_after is None:
+            patience = _PATIENCE_SECONDS if is_patient else _FIRST_PATIENCE_SECONDS
+            if now - outage_began > patience:
+                raise self.stop(_BadConnection(f"{fault}; check the address and the server"))
+        elif began - outage_began + fault.retry_after > _PATIENCE_SECONDS:
+            advice = f"for {fault.retry_after:.0f} s" if fault.retry_after else "or lower the concurrency"
+            raise self.stop(_Stop(f"{fault}; wait {advice}"))
+        self._paused_until = max(self._paused_until, now + max(delay, fault.retry_after or 0))
+
+    def _exchange(self, path: str, deadline: float) -> _Response:
         from urllib.error import HTTPError
         from urllib.request import Request
 
+        timeout = min(_SILENCE_SECONDS, max(deadline - time.monotonic(), 0.001))
         try:
-            response = self.opener.open(Request(self.base + path, headers=self.headers), timeout=_TIMEOUT_SECONDS)
+            response = self._opener.open(Request(self.base + path, headers=self._headers), timeout=timeout)
         except HTTPError as error:
             response = error
+        self._set_clock(_http_date(response.headers.get("Date")))
+        body = io.BytesIO()
         with response:
-            body = _read_stream(response)
-        if len(body) > _MAX_PAYLOAD_BYTES:
-            raise _Fault(f"the answer is over {_MAX_PAYLOAD_BYTES // _MIB} MiB, which is too large to import")
-        return response.status, response.headers.get("Retry-After"), body
+            while block := response.read1(_MIB):
+                body.write(block)
+                if time.monotonic() > deadline:
+                    raise TimeoutError("timed out")
+                if body.tell() > _MAX_PAYLOAD_BYTES:
+                    raise _Fault(f"the answer is over {_MAX_PAYLOAD_BYTES // _MIB} MiB, which is too large to import")
+        return _Response(response.status, body.getvalue(), self._retry_after(response.headers.get("Retry-After")))
 
-    def _passing_problem(self, path: str, status: int, body: bytes, value: Any) -> str:
-        """Describe a bad answer that is worth another try, and raise for any other."""
-        said = _error_message(value.get("error") or value) if type(value) is dict else ""
-        answer = f"{self.base} answered HTTP {status}" + (f" ({self._safe(said)})" if said else "")
-        setup_error = _Fault if self.has_answered else InvalidImport
-        if status in (401, 403):
-            remedy = "set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)"
-            raise (InvalidImport if status == 401 else setup_error)(f"{answer}; {remedy}")
-        if status == 501 or (status == 500 and re.search("(?i)observability.*not (available|support)", said)):
-            raise InvalidImport(f"{answer}; configure Mastra with a storage that supports observability")
-        if status in _PASSING_STATUSES:
-            return f"{answer}; try again later"
-        if status == 200 and body.lstrip().startswith(b"{"):
-            return f"{answer} with JSON that is cut short or unreadable; try again later"
-        if 300 <= status < 400:
-            raise setup_error(f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address")
-        if status == 200 or (status == 404 and not (said and path.startswith("/"))):
-            remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
-            raise setup_error(f"{answer} but is not Mastra's API; {remedy}")
-        remedy = "check the id, or wait a few seconds if the trace is new" if status == 404 else "see the server's log"
-        raise _Fault(f"{answer}; {remedy}")
+    def _set_clock(self, server_date: datetime | None) -> None:
+        """A Date has whole seconds, and Node reuses it for one more. While our clock fits that, it is the finer one."""
+        if server_date and not 0 <= (self.now() - server_date).total_seconds() <= 2:
+            self._clock_offset = server_date.timestamp() - time.time()
 
-    def _safe(self, text: str) -> str:
-        """Quote the other side, which might echo the token."""
-        return _quote(text.replace(self.token, _MASK) if self.token else text)
+    def _retry_after(self, header: str | None) -> float | None:
+        if header and header.strip().isdecimal():
+            return float(header)
+        date = _http_date(header)
+        return max((date - self.now()).total_seconds(), 0) if date else None
 
 
-def _same_origin_opener() -> OpenerDirector:
-    from urllib.parse import urlsplit
-    from urllib.request import HTTPRedirectHandler, build_opener
+def _http_date(header: str | None) -> datetime | None:
+    from email.utils import parsedate_to_datetime
+
+    try:
+        date = parsedate_to_datetime(header or "")
+    except (ValueError, OverflowError):
+        return None
+    return date.replace(tzinfo=date.tzinfo or UTC)
+
+
+def _same_origin_opener(base: str) -> OpenerDirector:
+    from urllib.request import BaseHandler, HTTPRedirectHandler, HTTPSHandler, build_opener
 
     class SameOriginRedirects(HTTPRedirectHandler):
         def redirect_request(self, request: Any, *response: Any) -> Any:
             same_origin = urlsplit(response[-1])[:2] == urlsplit(request.full_url)[:2]
             return super().redirect_request(request, *response) if same_origin else None
 
-    return build_opener(SameOriginRedirects)
+    handlers: list[BaseHandler] = [SameOriginRedirects()]
+    if base.startswith("https:"):
+        import ssl
+
+        handlers.append(HTTPSHandler(context=ssl.create_default_context()))  # Or each request loads the certificates.
+    return build_opener(*handlers)
 
 
-def _retry_wait(retry_after: str | None, delay: float | None) -> float | None:
-    """Return the seconds until the next try, or None to give up."""
-    from email.utils import parsedate_to_datetime
+# ---- 15. Mastra's routes ---------------------------------------------------------------------------------------------
 
-    if not retry_after or delay is None:
-        return delay
+_CONNECTION_HEADERS = {
+    "MASTRA_API_TOKEN": ("Authorization", "Bearer "),
+    "MASTRA_PROJECT_ID": ("X-Mastra-Project-Id", ""),
+}
+_TRANSIENT_STATUSES = (408, 500, 502, 503, 504)
+_NOT_SUPPORTED = r"(?i)does not support|observability.*not (available|support)"  # Core 1.51 says so with a 500.
+_PAGE_SIZE = 100  # The most that Mastra serves.
+_OLDEST_FIRST = {"field": "startedAt", "direction": "ASC"}
+_MOST_EMPTY_PAGES = 3
+_MILLISECOND = timedelta(milliseconds=1)  # The grain of Mastra's times.
+# Stores order a tie at random, so paging by offset shows some of its rows twice and others never. Which ones, changes
+# with the order and the size of the pages.
+_TIE_PAGE_SIZES = (100, 100, 97, 89, 83, 79, 73, 71, 67, 61, 59, 53, 47, 43, 41, 37)
+_DIRECTIONS = [{"direction": "ASC"}, {"direction": "DESC"}]
+_SPAN_ORDERS = [{"field": field, **direction} for field in ("startedAt", "endedAt") for direction in _DIRECTIONS]
+
+
+class _NotFound(_Fault):
+    """Mastra has no such trace."""
+
+
+class _NoRoute(_Fault):
+    """The server or its store has no such route."""
+
+
+class _Page(NamedTuple):
+    rows: list[_Json]
+    has_more: bool
+    total: int | None
+
+
+class _Listed(NamedTuple):
+    """A span that a listing shows, or the news that the spans which started at one instant could not all be listed."""
+
+    started: datetime
+    row: _Json | None
+
+
+def _zoned_time(text: Any) -> datetime | None:
     try:
-        if retry_after.isdecimal():
-            wait = float(retry_after)
+        instant = datetime.fromisoformat(text)
+        return instant.astimezone(UTC) if instant.tzinfo else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _iso(instant: datetime) -> str:
+    return instant.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class _Mastra:
+    """Mastra's observability routes, at the connection's address and nowhere else."""
+
+    def __init__(self, connection: Mapping[str, str], deadline: float) -> None:
+        self.http: Final = _Http(_base_address(connection), _headers(connection), deadline)
+        self.project: Final = connection.get("MASTRA_PROJECT_ID", "").strip()
+        self.has_answered = False  # From then on, a fault on one trace says nothing about the others.
+        self._token = connection.get("MASTRA_API_TOKEN", "").strip()
+        self._last_good_path = "/traces?page=0&perPage=1"
+        self._has_route: dict[str, bool] = {}
+        self._route_lock = threading.Lock()
+
+    def greet(self) -> None:
+        """Make a first, small request, which sets the clock."""
+        self._page("/traces", "spans", _OLDEST_FIRST | _between(self.http.now(), self.http.now()), 0, size=1)
+
+    def trace(self, trace_id: str) -> _Json:
+        trace = self._get(f"/traces/{quote(trace_id, safe='')}")
+        if trace.get("traceId") != trace_id or _wrong_file_kind(trace):
+            raise _Fault("the server answered with something other than this full trace; check the id")
+        return trace
+
+    def rows(self, kind: str, trace_id: str, filters: _Json) -> list[_Json] | None:
+        """Return a trace's metrics, scores or feedback, or None if the store has no such route."""
+        return self._if_routed(kind, lambda: self._all_rows(f"/{kind}", kind, {"traceId": trace_id} | filters))
+
+    def span_scores(self, trace_id: str, span_id: str) -> list[_Json]:
+        route = f"/traces/{quote(trace_id, safe='')}/{quote(span_id, safe='')}/scores"
+        return self._if_routed("span scores", lambda: self._all_rows(route, "scores", {})) or []
+
+    def roots(self, filters: _Json, since: datetime, until: datetime) -> Iterator[_Listed]:
+        return self._list_by_time("/traces", "spans", filters, since, until)
+
+    def branches(self, filters: _Json, since: datetime, until: datetime) -> Iterator[_Listed]:
+        """List runs at any depth, or nothing if the store cannot."""
+        listing = self._list_by_time("/branches", "branches", filters, since, until)
+        yield from self._if_routed("branches", lambda: list(islice(listing, 1))) or ()
+        yield from listing
+
+    def _if_routed(self, route: str, read: Callable[[], _T]) -> _T | None:
+        """Let one request find out whether the store has a route, and never ask a store that lacks it again."""
+        if route not in self._has_route:
+            with self._route_lock:
+                if route not in self._has_route:
+                    try:
+                        result = read()
+                    except (_NoRoute, _NotFound):
+                        self._has_route[route] = False
+                        return None
+                    self._has_route[route] = True
+                    return result
+        return read() if self._has_route[route] else None
+
+    def _list_by_time(
+        self, route: str, key: str, filters: _Json, since: datetime, until: datetime
+    ) -> Iterator[_Listed]:
+        """Page by time, oldest first, as offsets shift when retention deletes rows. A row may come more than once."""
+        cursor = since.replace(microsecond=since.microsecond // 1000 * 1000)
+        while cursor < until:
+            pages = self._pages(route, key, filters | _OLDEST_FIRST | _between(cursor, until), _PAGE_SIZE)
+            page = next(page for page in pages if page.rows or not page.has_more)
+            listed = sorted(map(self._listed, page.rows), key=attrgetter("started"))
+            yield from (each for each in listed if since <= each.started < until)  # Mastra includes both ends.
+            if not page.has_more:
+                return
+            if listed[-1].started < cursor:
+                raise self._not_paging()
+            if listed[-1].started > cursor:
+                cursor = listed[-1].started
+                continue
+            rows, is_whole = self._list_in_full(route, key, filters | _between(cursor, cursor), _SPAN_ORDERS)
+            yield from (each for each in map(self._listed, rows) if since <= each.started == cursor)
+            if not is_whole:
+                yield _Listed(cursor, None)
+            cursor += _MILLISECOND
+
+    def _listed(self, row: _Json) -> _Listed:
+        started = _zoned_time(row.get("startedAt"))
+        if not started or not _is_name(row.get("traceId")):
+            raise self._not_paging()
+        return _Listed(started, row)
+
+    def _all_rows(self, route: str, key: str, filters: _Json) -> list[_Json]:
+        page = self._page(route, key, filters, 0)
+        rows, is_whole = self._list_in_full(route, key, filters, _DIRECTIONS) if page.has_more else (page.rows, True)
+        if not is_whole:
+            raise _Fault(f"its {key} could not be listed in full; try again later")
+        return rows
+
+    def _list_in_full(
+        self, route: str, key: str, filters: _Json, orders: list[dict[str, str]]
+    ) -> tuple[list[_Json], bool]:
+        """Page by offset in one way after another. Return the rows, and whether they are as many as Mastra counts."""
+        rows: dict[str, _Json] = {}
+        total, counts_twice = 0, False
+        for size, order in zip(_TIE_PAGE_SIZES, cycle(orders)):
+            served = 0
+            for page in self._pages(route, key, filters | order, size):
+                rows.update((_listing_identity(row), row) for row in page.rows)
+                served += len(page.rows)
+                total = max(total, page.total or served)
+                # DuckDB counts a span's start and its end, and then merges them, which leaves its pages short.
+                counts_twice = counts_twice or (page.has_more and len(page.rows) < size)
+            ended = sum(1 for row in rows.values() if row.get("endedAt"))
+            if len(rows) + (ended if counts_twice else 0) >= total:
+                return list(rows.values()), True
+        return list(rows.values()), False
+
+    def _pages(self, route: str, key: str, params: _Json, size: int) -> Iterator[_Page]:
+        previous, stalled = None, 0
+        for number in count():
+            page = self._page(route, key, params, number, size)
+            yield page
+            if not page.has_more:
+                return
+            previous, stalled = page, stalled + (not page.rows or page == previous)
+            if stalled >= _MOST_EMPTY_PAGES:
+                raise self._not_paging()
+
+    def _page(self, route: str, key: str, params: _Json, number: int, size: int = _PAGE_SIZE) -> _Page:
+        listing = self._get(f"{route}?{urlencode(params | {'page': number, 'perPage': size})}")
+        rows, has_more, total = (
+            listing.get(key),
+            _at(listing, "pagination", "hasMore"),
+            _at(listing, "pagination", "total"),
+        )
+        if type(rows) is not list or type(has_more) is not bool or any(type(row) is not dict for row in rows):
+            raise self._not_paging()
+        return _Page(rows, has_more, total if type(total) is int else None)
+
+    def _not_paging(self) -> _Fault:
+        return _Fault(f"{self.http.base} does not page like Mastra's lists; check MASTRA_API_URL and any proxy")
+
+    def _get(self, path: str) -> _Json:
+        """Return a route's JSON. Raise `_Fault` if this request failed, and `_Stop` if every one would."""
+        return self.http.persist(lambda: self._try(path), self._still_answers, is_patient=self.has_answered)
+
+    def _still_answers(self) -> bool:
+        """Tell an outage from a fault of one trace, by repeating the last request that worked."""
+        try:
+            self._try(self._last_good_path)
+        except _Transient:
+            return False
+        except _Fault:
+            pass
+        return True
+
+    def _try(self, path: str) -> _Json:
+        response = self.http.request(path)
+        value = _json_or_none(response.body)
+        if response.status != 200 or type(value) is not dict:
+            raise self._explain(path, response, value)
+        self.has_answered, self._last_good_path = True, path
+        return value
+
+    def _explain(self, path: str, response: _Response, value: Any) -> Exception:
+        status = response.status
+        said = _error_message(value.get("error") or value) if type(value) is dict else ""
+        answer = f"{self.http.base} answered HTTP {status}" + (f" ({self._quote_safely(said)})" if said else "")
+        if status == 401 or (status == 403 and not self.has_answered):
+            remedy = "set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)"
+            return self.http.stop(_BadConnection(f"{answer}; {remedy}"))
+        if status == 501 or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
+            return self._no_route(f"{answer}; configure Mastra with a storage that supports observability")
+        if status == 429:
+            return _Transient(answer, response.retry_after or 0)
+        if status in _TRANSIENT_STATUSES:
+            return _Transient(answer, response.retry_after)
+        if status == 200 and response.body.lstrip()[:1] in (b"{", b""):
+            return _Transient(f"{answer} with JSON that is cut short or unreadable")
+        if status == 404 and said and path.startswith("/traces/"):
+            return _NotFound(
+                f"{answer}; check the id and Mastra's retention, or wait a few seconds if the trace is new"
+            )
+        if status in (200, 404):
+            remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
+            return self._no_route(f"{answer} but is not Mastra's API; {remedy}")
+        if 300 <= status < 400:
+            problem = f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address"
+            return _Fault(problem) if self.has_answered else _BadConnection(problem)
+        return _Fault(f"{answer}; see the server's log")
+
+    def _no_route(self, problem: str) -> Exception:
+        return _NoRoute(problem) if self.has_answered else _BadConnection(problem)
+
+    def _quote_safely(self, text: str) -> str:
+        """Quote the other side, which might echo the token."""
+        return _quote(_mask_text(text.replace(self._token, _MASK) if self._token else text))
+
+
+def _base_address(connection: Mapping[str, str]) -> str:
+    url, prefix = connection.get("MASTRA_API_URL", ""), connection.get("MASTRA_API_PREFIX") or "/api"
+    base = "/".join(filter(None, (url.strip().rstrip("/"), prefix.strip().strip("/"), "observability")))
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/[\w./~%-]*", base, re.ASCII):
+        raise InvalidImport(
+            "set MASTRA_API_URL (or --url) to an address such as http://localhost:4111, with no password or "
+            "query in it, and MASTRA_API_PREFIX, if needed, to a path such as /api"
+        )
+    return base
+
+
+def _headers(connection: Mapping[str, str]) -> dict[str, str]:
+    headers = {"Accept": "application/json", "User-Agent": f"mastra-importer/{__version__}"}
+    for name, (header, scheme) in _CONNECTION_HEADERS.items():
+        if value := connection.get(name, "").strip():
+            if not re.fullmatch("[!-~]+", value):
+                raise InvalidImport(f"{name} holds a space or a character that no header can; set the bare value")
+            headers[header] = scheme + value
+    return headers
+
+
+def _between(start: datetime, end: datetime) -> _Json:
+    return {"startedAt": json.dumps({"start": start.isoformat(), "end": end.isoformat()})}
+
+
+def _listing_identity(row: _Json) -> str:
+    if "startedAt" in row:  # A span, which may end between two listings.
+        return f"{row.get('traceId')} {row.get('spanId')}"
+    return json.dumps(row, sort_keys=True)
+
+
+# ---- 16. Fetch -------------------------------------------------------------------------------------------------------
+
+_DEFAULT_CONCURRENCY, _MAX_CONCURRENCY = 4, 64
+_DEFAULT_SETTLE, _MAX_SETTLE = 60, 86_400
+_OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one holds back its trace only this long.
+_SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
+_ABANDONED_AFTER = timedelta(days=30)
+_AGO_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
+_ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
+_FIELD_FILTERS = {"thread": "threadId", "user": "userId", "resource": "resourceId", "environment": "environment"}
+_SIDE_WORK = ("scorer_run", "scorer", _PROCESSOR, *_PROCESSOR_ENTITIES)  # As the type of a root or of its entity.
+
+
+def _is_name_list(value: Any) -> bool:
+    return type(value) is list and all(map(_is_name, value))
+
+
+def _query_time(text: Any, now: datetime = _LAST_INSTANT) -> datetime | None:
+    """Read a time with a zone, a plain date as its midnight in UTC, or a time before `now` such as 7d."""
+    if type(text) is not str:
+        return None
+    if ago := re.fullmatch(r"(\d{1,5})([mhd])", text):
+        return now - timedelta(**{_AGO_UNITS[ago[2]]: int(ago[1])})
+    return _zoned_time(f"{text}T00:00Z" if len(text) == len("2026-01-31") else text)
+
+
+_TIME_FORMS = "a date, a time with a zone such as 2026-01-31T09:30:00Z, or a time ago such as 30m, 12h or 7d"
+_QUERY_CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "trace_ids": (_is_name_list, "a list of trace ids"),
+    **dict.fromkeys(("since", "until"), (_query_time, _TIME_FORMS)),
+    **dict.fromkeys((*_ENTITY_FILTERS, *_FIELD_FILTERS), (_is_name, "an id")),
+    "tags": (_is_name_list, "a list of tags"),
+    "concurrency": (lambda value: type(value) is int and 1 <= value <= _MAX_CONCURRENCY, f"1 to {_MAX_CONCURRENCY}"),
+    "include_unfinished": (lambda value: type(value) is bool, "true or false"),
+    "settle": (lambda value: type(value) in _NUMBER and 0 <= value <= _MAX_SETTLE, f"0 to {_MAX_SETTLE} seconds"),
+}
+
+
+class _Query(NamedTuple):
+    trace_ids: list[str] | None
+    since: str | None  # As given, since "7d" needs the server's clock.
+    until: str | None
+    filters: _Json  # Under Mastra's names.
+    concurrency: int
+    include_unfinished: bool
+    settle: timedelta
+
+
+class _Wanted(NamedTuple):
+    trace_id: str
+    started: datetime | None = None  # Known if a listing showed the trace.
+    only_if_root: str | None = None  # The id of a listed run that may yet turn out to be nested.
+
+
+class _Delivered(NamedTuple):
+    wanted: _Wanted
+    payload: bytes
+
+
+class _Waiting(NamedTuple):
+    """A trace that is left out, as importing it now would block the finished one."""
+
+    wanted: _Wanted
+    started: datetime
+    state: str
+
+
+class _Unsettled(NamedTuple):
+    """A trace that is worth asking for again at `due`."""
+
+    wanted: _Wanted
+    due: datetime
+
+
+class _Failed(NamedTuple):
+    wanted: _Wanted | None  # None for a tie that could not be listed.
+    error: str
+    is_gone: bool = False
+
+
+class _Stopped(NamedTuple):
+    """The fetch ended early. This is its last outcome."""
+
+    error: str
+
+
+_Outcome = _Delivered | _Waiting | _Failed | _Stopped
+
+
+class _Progress(NamedTuple):
+    """How far a trace has come."""
+
+    started: datetime
+    last_active: datetime
+    unfinished: str | None  # The state of a trace that has not come to an end.
+    has_open_span: bool
+    trees: list[_Tree]
+
+
+def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
+    """Yield the traces that `query` selects from the Mastra server at `MASTRA_API_URL`, as payloads for `parse`.
+
+    What is not delivered becomes a payload that `parse` reports as a failure: one for an early end, one for all
+    waiting traces, and one for each trace that failed. They come last and in that order, as Kitaru lists only 20.
+    `InvalidImport` is raised for a bad query or connection, before any payload.
+    """
+    stopped, waiting, failed = [], [], []
+    for outcome in _Fetch(_check_query(query), _Mastra(os.environ, _task_deadline())).outcomes():
+        if isinstance(outcome, _Delivered):
+            yield outcome.payload
+        elif isinstance(outcome, _Waiting):
+            waiting.append(outcome)
+        elif isinstance(outcome, _Failed):
+            failed.append(_fetch_error(outcome.error, outcome.wanted))
         else:
-            wait = parsedate_to_datetime(retry_after).timestamp() - time.time()
-    except (ValueError, OverflowError):
-        return delay
-    return max(wait, delay) if wait <= _LONGEST_RETRY_AFTER else None
+            stopped.append(_fetch_error(outcome.error))
+    yield from stopped
+    if waiting:
+        yield _fetch_error(_about_waiting(waiting), waiting[0].wanted if len(waiting) == 1 else None)
+    yield from failed
+
+
+importer = SimpleNamespace(parse=parse, fetch=fetch)
+
+
+def _fetch_error(error: str, wanted: _Wanted | None = None) -> bytes:
+    return json.dumps({"traceId": wanted and wanted.trace_id, _FETCH_ERROR_KEY: error}).encode()
+
+
+def _about_waiting(waiting: list[_Waiting]) -> str:
+    names = ", ".join(_quote(each.wanted.trace_id) for each in waiting[:3])
+    since = _iso(min(each.started for each in waiting))
+    return (
+        f"{_counted(len(waiting), 'waiting trace')} left out (first {names}), as importing an unfinished trace "
+        f"would block the finished one; import again later with --since {since}, or set include_unfinished"
+    )
+
+
+def _check_query(given: Mapping[str, Any]) -> _Query:
+    _refuse_unknown(given, list(_QUERY_CHECKS), "query key")  # Mastra would ignore it and list everything.
+    query = {key: value for key, value in given.items() if value is not None}
+    for key, value in query.items():
+        is_valid, expected = _QUERY_CHECKS[key]
+        if not is_valid(value):
+            raise InvalidImport(f"{key} cannot be {_quote(value)}; give {expected}")
+    selectors = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished", "settle"})
+    if "trace_ids" in query and selectors:
+        raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(selectors)}")
+    if "trace_ids" not in query and "since" not in query:
+        raise InvalidImport("nothing is selected; give since (--since) or trace_ids (--trace-id)")
+    if query.keys() >= _ENTITY_FILTERS.keys():
+        raise InvalidImport("a trace has one root; give agent or workflow, not both")
+    since, until = (_query_time(query.get(key), datetime.now(UTC)) for key in ("since", "until"))
+    if since and until and (until <= since or query["until"] == query["since"]):
+        raise InvalidImport("the window is empty; until must be later than since, and a plain date means its midnight")
+    return _Query(
+        trace_ids=query.get("trace_ids"),
+        since=query.get("since"),
+        until=query.get("until"),
+        filters=_list_filters(query),
+        concurrency=query.get("concurrency", _DEFAULT_CONCURRENCY),
+        include_unfinished=query.get("include_unfinished", False),
+        settle=timedelta(seconds=query.get("settle", _DEFAULT_SETTLE)),
+    )
 
 
 def _list_filters(query: _Json) -> _Json:
-    """Oldest first, so that new traces land at the end instead of shifting the pages."""
-    bounds = {edge: query[key].isoformat() for edge, key in (("start", "since"), ("end", "until")) if key in query}
-    filters = {"field": "startedAt", "direction": "ASC", "perPage": _PAGE_SIZE, "startedAt": json.dumps(bounds)}
+    filters = {name: query[key] for key, name in _FIELD_FILTERS.items() if key in query}
     for key, span_type in _ENTITY_FILTERS.items():
         if key in query:
             filters |= {"entityId": query[key], "spanType": span_type}
-    if "thread" in query:
-        filters["threadId"] = query["thread"]
     if query.get("tags"):
-        filters["tags"] = json.dumps(query["tags"])
+        filters["tags"] = json.dumps(sorted(set(query["tags"])))
     return filters
 
 
-def _list_trace_ids(api: _Api, query: _Json) -> Iterator[str]:
-    from urllib.parse import urlencode
+class _Fetch:
+    """One pass over a selection. Each trace in it gets one outcome, unless the fetch stops early and says so."""
 
-    seen, previous_rows = set(), None
-    for page in range(sys.maxsize):
+    def __init__(
+        self,
+        query: _Query,
+        mastra: _Mastra,
+        *,
+        held: Container[str] = (),  # Traces to pass over.
+        remembered: Iterable[str] = (),  # Traces to ask for, whatever the selection.
+        takes_abandoned: bool = False,
+        announce_wait: Callable[[float], None] = lambda seconds: None,
+    ) -> None:
+        self._query, self._mastra, self._http = query, mastra, mastra.http
+        self._held, self._takes_abandoned, self._announce_wait = held, takes_abandoned, announce_wait
+        self._by_id = [
+            _Wanted(each) for each in dict.fromkeys([*remembered, *(query.trace_ids or ())]) if each not in held
+        ]
+        self._owed = dict.fromkeys(self._by_id)  # Wanted, and without an outcome so far.
+        self.since = self._listed_until = _query_time(query.since, self._http.now())
+
+    def done_until(self) -> datetime | None:
+        """Return the time before which every trace of the window has had its outcome."""
+        owed = [wanted.started for wanted in self._owed if wanted.started]
+        return self._listed_until and min([self._listed_until, *owed])
+
+    def outcomes(self) -> Iterator[_Outcome]:
+        left_out = _LAST_INSTANT  # The earliest start of a listed trace that waits or has failed.
         try:
-            listing = api.get("?" + urlencode(_list_filters(query) | {"page": page}))
+            for outcome in self._settled_outcomes():
+                if not isinstance(outcome, _Delivered) and outcome.wanted and outcome.wanted.started:
+                    left_out = min(left_out, outcome.wanted.started)
+                yield outcome
+        except _Stop as stop:
+            if isinstance(stop, _BadConnection) and not self._mastra.has_answered:
+                raise InvalidImport(str(stop)) from None
+            yield _Stopped(f"the fetch ended early: {stop}; {self._how_to_go_on(left_out)}")
+        finally:
+            self._http.stop(_Stop("the fetch is over"))
+
+    def _how_to_go_on(self, left_out: datetime) -> str:
+        done_until = self.done_until()
+        if not done_until:
+            names = ", ".join(_quote(wanted.trace_id) for wanted in islice(self._owed, 5))
+            return f"to go on, ask again for the {_counted(len(self._owed), 'trace')} left (first {names})"
+        advice = f"to go on, run it again with --since {_iso(min(done_until, left_out))}"
+        if left_out < done_until:
+            advice += f" (or {_iso(done_until)}, to pass over the traces that are reported as waiting or failed)"
+        return advice
+
+    def _settled_outcomes(self) -> Iterator[_Delivered | _Waiting | _Failed]:
+        """Traces that have yet to settle are put off to the end, so that one wait serves them all."""
+        wanted: Iterable[_Wanted | _Failed] = chain(self._by_id, self._window())
+        if self._query.since:
+            self._greet()
+        answered: set[str] = set()
+        for waits_left in reversed(range(_SETTLING_WAITS + 1)):
+            unsettled = []
+            for asked, outcome in self._take_all(wanted, may_wait=waits_left > 0):
+                self._http.check_deadline()
+                if isinstance(outcome, _Unsettled):
+                    unsettled.append(outcome)
+                    continue
+                if isinstance(asked, _Failed):
+                    yield asked
+                    continue
+                if outcome and asked.trace_id not in answered:
+                    answered.add(asked.trace_id)
+                    yield outcome
+                del self._owed[asked]
+            if not unsettled:
+                return
+            self._wait_until(max(each.due for each in unsettled))
+            wanted = [each.wanted for each in unsettled]
+
+    def _greet(self) -> None:
+        try:
+            self._mastra.greet()
         except _Fault as fault:
-            raise InvalidImport(f"page {page + 1} of the trace list failed: {fault}") from None
-        rows, has_more = listing.get("spans"), _at(listing, "pagination", "hasMore")
-        if type(rows) is not list or type(has_more) is not bool or (has_more and rows == previous_rows):
-            raise InvalidImport(
-                f"{api.base} does not page like Mastra's trace list; check MASTRA_API_URL and any proxy"
-            )
-        for row in rows:
-            trace_id, started = _at(row, "traceId"), _query_time(_at(row, "startedAt"))
-            is_late = started and "until" in query and started >= query["until"]  # Mastra includes both ends.
-            if _is_name(trace_id) and trace_id not in seen and not is_late:
-                seen.add(trace_id)
-                yield trace_id
-        if not has_more:
+            raise InvalidImport(f"the trace list failed: {fault}") from None
+        self._began = self._http.now()
+        self.since = self._listed_until = _query_time(self._query.since, self._began)
+
+    def _wait_until(self, due: datetime) -> None:
+        """A span from the future, by a clock that runs ahead of the server's, does not make the wait much longer."""
+        seconds = min(due - self._http.now(), self._query.settle + timedelta(seconds=2)).total_seconds()
+        if seconds > 0:
+            self._announce_wait(seconds)
+            self._http.wait(seconds + _MILLISECOND.total_seconds())
+
+    def _window(self) -> Iterator[_Wanted | _Failed]:
+        seen = {wanted.trace_id for wanted in self._by_id}
+        try:
+            for listed in self._listings():
+                self._listed_until = listed.started
+                if listed.row is None:
+                    yield _Failed(None, _about_tie(listed.started))
+                    continue
+                wanted = _wanted_root(listed.started, listed.row)
+                if not wanted or wanted.trace_id in seen or wanted.trace_id in self._held or wanted in self._owed:
+                    continue
+                if not wanted.only_if_root:
+                    seen.add(wanted.trace_id)
+                self._owed[wanted] = None
+                yield wanted
+        except _Fault as fault:
+            raise _Stop(f"the trace list failed: {fault}") from None
+
+    def _listings(self) -> Iterator[_Listed]:
+        if not self.since:
             return
-        previous_rows = rows
+        given_until = _query_time(self._query.until, self._began)
+        until = min(given_until or self._began, self._began)
+        settled_until = max(self.since, min(until, self._began - self._query.settle)) if given_until else until
+        yield from self._listing(self.since, settled_until)
+        if settled_until < until:  # A run may not be stored yet, and no later window would hold it.
+            self._wait_until(until + self._query.settle)
+            yield from self._listing(settled_until, until)
+
+    def _listing(self, since: datetime, until: datetime) -> Iterator[_Listed]:
+        """Core 1.51 never lists a root under an outside parent, but `/branches` shows it."""
+        filters = self._query.filters
+        listings = [self._mastra.roots(filters, since, until)]
+        for span_type in _RUNS:
+            if filters.get("spanType", span_type) == span_type:
+                listings.append(_possible_roots(self._mastra.branches(filters | {"spanType": span_type}, since, until)))
+        yield from heapq.merge(*listings, key=attrgetter("started"))
+        self._listed_until = max(since, until)
+
+    def _take_all(self, wanted: Iterable[_Wanted | _Failed], may_wait: bool) -> Iterator[tuple[Any, Any]]:
+        """Yield each of `wanted` with its outcome, in order, and never far ahead of the consumer."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(self._query.concurrency)
+        try:
+            jobs = ((each, pool.submit(self._take, each, may_wait)) for each in wanted)
+            yield from ((each, job.result()) for each, job in _read_ahead(jobs, 2 * self._query.concurrency))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _take(self, wanted: _Wanted | _Failed, may_wait: bool) -> _Delivered | _Waiting | _Unsettled | _Failed | None:
+        """Fetch one trace, in a thread of the pool. Return None if it turns out not to be in the selection."""
+        if isinstance(wanted, _Failed):
+            return wanted
+        try:
+            asked_at = time.monotonic()
+            trace = self._mastra.trace(wanted.trace_id)
+            as_of = self._http.now() - timedelta(seconds=time.monotonic() - asked_at)
+            trace = trace | {"spans": _mask_spans(_raw_spans(trace))}  # Kitaru keeps an uploaded file as it is.
+            progress = _progress(trace)
+            if wanted.only_if_root and wanted.only_if_root not in (tree.root.id for tree in progress.trees):
+                return None
+            if held_back := self._hold_back(wanted, progress, as_of, may_wait):
+                return held_back
+            trace |= _fetch_rows(self._mastra, wanted.trace_id, progress)
+        except _Fault as fault:
+            return _Failed(wanted, fault.about(wanted.trace_id), is_gone=isinstance(fault, _NotFound))
+        return _Delivered(wanted, json.dumps(trace, separators=(",", ":")).encode())
+
+    def _hold_back(
+        self, wanted: _Wanted, progress: _Progress, now: datetime, may_wait: bool
+    ) -> _Waiting | _Unsettled | None:
+        settle, quiet_for = self._query.settle, now - progress.last_active
+        state = progress.unfinished
+        if not state and quiet_for < settle:
+            if may_wait:
+                return _Unsettled(wanted, now + (settle - max(quiet_for, -settle - timedelta(seconds=2))))
+            state = "still active"
+        if not state and progress.has_open_span and quiet_for < _OPEN_SPAN_SETTLES * settle:
+            state = "finished, but with a span that is still open"
+        is_abandoned = self._takes_abandoned and quiet_for >= _ABANDONED_AFTER
+        if not state or is_abandoned or self._query.include_unfinished:
+            return None
+        return _Waiting(wanted, wanted.started or progress.started, state)
 
 
-def _fetch_traces(given: Mapping[str, Any], connection: Mapping[str, str]) -> Iterator[tuple[str, bytes | _Fault]]:
-    """Yield results in the order of their ids, never far ahead of the consumer."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    query, api = _check_query(given), _Api(connection)
-    trace_ids = dict.fromkeys(query["trace_ids"]) if "trace_ids" in query else _list_trace_ids(api, query)
-    concurrency = query.get("concurrency", _DEFAULT_CONCURRENCY)
-    pool = ThreadPoolExecutor(concurrency)
-    try:
-        jobs = (pool.submit(_fetch_trace, api, each, query.get("include_unfinished", False)) for each in trace_ids)
-        yield from (job.result() for job in _read_ahead(jobs, 2 * concurrency))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def _about_tie(instant: datetime) -> str:
+    return (
+        f"more traces started at {_iso(instant)} than Mastra lists reliably, so some may be missing; "
+        "fetch that instant again with narrower filters, or fetch them by id"
+    )
 
 
-def _read_ahead(items: Iterator[Any], distance: int) -> Iterator[Any]:
-    """Stay ahead of the consumer. If the source fails, pass on what it gave before passing on its error."""
-    ahead: deque[Any] = deque()
+def _possible_roots(branches: Iterator[_Listed]) -> Iterator[_Listed]:
+    """Keep the runs that name a parent, but no parent's entity. The trace list has those without a parent."""
+    for listed in branches:
+        row = listed.row
+        if row is None or (row.get("parentSpanId") and not row.get("parentEntityType")):
+            yield listed
+
+
+def _wanted_root(started: datetime, row: _Json) -> _Wanted | None:
+    if row.get("spanType") in _SIDE_WORK or row.get("entityType") in _SIDE_WORK:
+        return None
+    return _Wanted(row["traceId"], started, str(row.get("spanId")) if row.get("parentSpanId") else None)
+
+
+def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
+    """Stay ahead of the consumer. If the source stops, pass on what it gave before passing on its reason."""
+    ahead: deque[_T] = deque()
     try:
         for item in items:
             ahead.append(item)
             if len(ahead) == distance:
                 yield ahead.popleft()
-    except InvalidImport:
+    except _Stop:
         yield from ahead
         raise
     yield from ahead
 
 
-def _fetch_trace(api: _Api, trace_id: str, include_unfinished: bool) -> tuple[str, bytes | _Fault]:
-    from urllib.parse import quote
-
+def _progress(trace: _Json) -> _Progress:
+    raw_spans = trace["spans"]
+    times = [_zoned_time(span.get(field)) for span in raw_spans for field in ("startedAt", "endedAt")]
+    started, last_active = (extreme(filter(None, times), default=_FIRST_INSTANT) for extreme in (min, max))
     try:
-        trace = api.get("/" + quote(trace_id, safe=""))
-        if trace.get("traceId") != trace_id or _wrong_file_kind(trace):
-            raise _Fault("the server answered with something other than this full trace; check the id")
-        _raw_spans(trace)
-        payload = json.dumps(trace, separators=(",", ":")).encode()
-        if not include_unfinished and _is_unfinished(trace, trace_id):
-            problem = "left out, as it is still running or suspended and importing it would block the finished trace"
-            raise _Fault(f"{problem}; fetch it later, or set include_unfinished (--include-unfinished)")
-    except _Fault as fault:
-        return trace_id, fault
-    return trace_id, payload
+        spans = _read_spans(_CleanTrace(trace["traceId"], raw_spans, [()] * len(raw_spans), {}, []))
+        trees = _build_trees(spans, trace["traceId"], reattach=True)
+    except _NoRoot:
+        return _Progress(started, last_active, "a fragment of a run that is not stored yet", True, [])
+    except _Fault:  # No wait would mend it, and `parse` reports it.
+        return _Progress(started, last_active, None, False, [])
+    unfinished = None
+    for tree in trees:
+        last = tree.segments[-1]
+        if _judge(tree).of(last) == _IN_PROGRESS:
+            unfinished = "running" if last.is_open else "suspended"
+    # Some stores keep only ended spans. There, an open span shows as a missing parent.
+    lacks_span = any(tree.reattached or tree.root.type == _GENERATION for tree in trees)
+    has_open_span = lacks_span or any(span.is_open for span in spans.values())
+    return _Progress(started, last_active, unfinished, has_open_span, trees)
 
 
-def _is_unfinished(trace: _Json, trace_id: str) -> bool:
-    try:
-        trees = _read_trees(trace, trace_id, needs_repair=False, reattach=True)
-    except _Fault:
-        return False  # `parse` reports it.
-    return any(tree.segments[-1].status == "in_progress" for tree in trees)
+def _fetch_rows(mastra: _Mastra, trace_id: str, progress: _Progress) -> dict[str, list[_Json]]:
+    metrics = None
+    if any(map(_may_be_priced_in_metrics, (span for tree in progress.trees for span in tree.work))):
+        # Postgres vNext searches by time. The margin is for clocks that differ.
+        since = json.dumps({"start": _iso(max(progress.started, datetime(2000, 1, 1, tzinfo=UTC)) - timedelta(days=1))})
+        metrics = mastra.rows("metrics", trace_id, {"name": json.dumps(_TOTAL_METRICS), "timestamp": since})
+    scores = mastra.rows("scores", trace_id, {})
+    if scores is None:
+        segments = [segment for tree in progress.trees for segment in tree.segments]
+        scores = [row for segment in segments for row in mastra.span_scores(trace_id, segment.id)]
+    found = {"metrics": metrics, "scores": scores, "feedback": mastra.rows("feedback", trace_id, {})}
+    return {
+        kind: [_cut_row(kind, row) for row in rows if row.get("traceId") in (None, trace_id)]
+        for kind, rows in found.items()
+        if rows
+    }
 
 
-# ---- 13. Command line ------------------------------------------------------------------------------------------------
+def _may_be_priced_in_metrics(span: _Span) -> bool:
+    has_own_cost = bool(span.attributes.get("costContext"))
+    return "internalUsage" in span.attributes or (span.type in (_GENERATION, _CLASSIFIER) and not has_own_cost)
+
+
+# ---- 17. Folders of parts --------------------------------------------------------------------------------------------
 
 _UPLOAD_LIMIT_BYTES = 100 * _MIB
 # A part of this size takes a worker a minute or so, well within Kitaru's 600 s even beside other parts.
 _PART_TRACES, _PART_MIB = 1000, 50
+_PART_NAME = re.compile(r"part-(\d{1,9})\.")
+_NOTES_FOLDER = ".fetch"
+_TOO_LARGE = _Fault("it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection")
 _LINE_BREAKS_TO_TABS = bytes.maketrans(b"\r\n", b"\t\t")  # Like a line break, a tab is valid only outside strings.
-_TABLE_HEADER = ("START (UTC)", "NAME", "STATUS", "LLM CALLS", "TOOL CALLS", "TOKENS IN/OUT", "COST", "REPLAY")
-_NAME_WIDTH, _TIMELINE_WIDTH, _DEEPEST_INDENT = 40, 24, 20
-_PROGRESS_SECONDS = 0.5
+
+_Lines = dict[str, bytes]  # The content of a part: for each trace id, a line for each copy.
+
+
+def _read_file(name: str, limit: float = _MAX_PAYLOAD_BYTES) -> bytes:
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            _check_size(os.fstat(file.fileno()).st_size, limit)
+            content = io.BytesIO()
+            while content.tell() <= limit and (block := file.read(_MIB)):
+                content.write(block)
+            return content.getvalue()
+    except OSError as error:
+        raise InvalidImport(f"{error.strerror}; give the path of a trace file") from None
+
+
+def _part_number(path: Path) -> int:
+    match = _PART_NAME.match(path.name)
+    return int(match[1]) if match else 0
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    return sorted(filter(_part_number, folder.glob("part-*.jsonl")), key=_part_number)
+
+
+def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    """Make a file appear whole or not at all, readable by its owner alone."""
+    draft = path.with_name(".incomplete")
+    draft.unlink(missing_ok=True)
+    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+class _PartWriter:
+    """Divides traces among part-0001.jsonl and the rest."""
+
+    def __init__(self, folder: Path, max_traces: int, max_mib: int) -> None:
+        if max_traces < 1 or not 1 <= max_mib * _MIB <= _UPLOAD_LIMIT_BYTES:
+            raise InvalidImport("--max-traces must be at least 1, and --max-mib from 1 to 100")
+        self._folder, self._max_traces, self._max_bytes = folder, max_traces, max_mib * _MIB
+
+    def write(self, traces: Iterable[tuple[str, bytes]]) -> Iterator[tuple[Path, list[str]]]:
+        """Take trace ids with their lines, and yield each part with its trace ids once it is in place."""
+        # A number is never used again, so that a mark such as part-0007.jsonl.done never speaks of a new part.
+        names = chain(self._folder.glob("part-*"), self._folder.glob(f"{_NOTES_FOLDER}/part-*"))
+        last_number = max(map(_part_number, names), default=0)
+        for number, lines in enumerate(self._divide(traces), last_number + 1):
+            path = self._folder / f"part-{number:04}.jsonl"
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            _write_whole(path, lines.values())
+            yield path, list(lines)
+
+    def _divide(self, traces: Iterable[tuple[str, bytes]]) -> Iterator[_Lines]:
+        part: _Lines = {}
+        size = 0
+        for trace_id, lines in traces:
+            if part and size + len(lines) > self._max_bytes:
+                yield part
+                part, size = {}, 0
+            part[trace_id] = lines
+            size += len(lines)
+            if len(part) == self._max_traces:
+                yield part
+                part, size = {}, 0
+        if part:
+            yield part
+
+
+class _Folder:
+    """What a folder that `fetch` keeps knows of itself. The notes lie in `.fetch`, beside the parts:
+
+    part-0001.json  The trace ids in part-0001.jsonl, which is decoded only if this is missing.
+    state.json      `source`, the server and filters; `pending`, the ids of waiting and failed traces; and
+                    `covered_until`, the end of the time that its windows have covered without a gap.
+    lock            Locked while a fetch runs.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._notes = path / _NOTES_FOLDER
+        self.held: Final = set(chain.from_iterable(map(self._trace_ids, _parts_in(path))))
+        state = self._read_state()
+        self.source: _Json | None = state.get("source")
+        self.pending: Final = dict.fromkeys(each for each in state.get("pending", ()) if each not in self.held)
+        self.covered_until = _zoned_time(state.get("covered_until"))
+
+    def bind(self, mastra: _Mastra, query: _Query) -> None:
+        """Trace ids fit any filters, as they are the only way to some traces."""
+        source: _Json = {"server": mastra.http.base, "project": mastra.project, "filters": query.filters}
+        if self.source and query.trace_ids is not None:
+            source["filters"] = self.source.get("filters")
+        if self.source not in (None, source):
+            problem = f"{self._notes.parent} belongs to another server or other filters ({json.dumps(self.source)})"
+            raise InvalidImport(f"{problem}; give the same ones, or choose another folder")
+        self.source = source
+
+    def remember(self, outcome: _Waiting | _Failed) -> _Waiting | _Failed:
+        """Note a trace to ask for again, unless Mastra has lost one that was noted. Return what to tell of it."""
+        if not outcome.wanted:
+            return outcome
+        trace_id = outcome.wanted.trace_id
+        if isinstance(outcome, _Failed) and outcome.is_gone and trace_id in self.pending:
+            del self.pending[trace_id]
+            gone = _Fault("Mastra no longer has it, so it is not asked for again")
+            return _Failed(outcome.wanted, gone.about(trace_id))
+        self.pending[trace_id] = None
+        return outcome
+
+    def note_part(self, part: Path, trace_ids: list[str]) -> None:
+        _write_whole(self._notes / f"{part.stem}.json", [json.dumps(trace_ids).encode()])
+        for trace_id in trace_ids:
+            self.pending.pop(trace_id, None)
+
+    def save(self, since: datetime | None, done_until: datetime | None) -> None:
+        if since and done_until and since <= (self.covered_until or since):
+            self.covered_until = max(self.covered_until or since, done_until)
+        covered_until = self.covered_until and self.covered_until.isoformat()
+        state = {"source": self.source, "pending": list(self.pending), "covered_until": covered_until}
+        _write_whole(self._notes / "state.json", [json.dumps(state, indent=1).encode()])
+
+    def _trace_ids(self, part: Path) -> list[str]:
+        note = self._notes / f"{part.stem}.json"
+        trace_ids = _json_or_none(note.read_bytes()) if note.exists() else None
+        if type(trace_ids) is not list:
+            try:
+                trace_ids = list(_index(_Payload(_read_file(str(part)))).copies)
+            except InvalidImport as error:
+                raise InvalidImport(f"{part}: {error}") from None
+            _write_whole(note, [json.dumps(trace_ids).encode()])
+        return trace_ids
+
+    def _read_state(self) -> _Json:
+        path = self._notes / "state.json"
+        state = _json_or_none(path.read_bytes()) if path.exists() else {"pending": []}
+        if not _is_name_list(_at(state, "pending")) or type(state.get("source", {})) is not dict:
+            raise InvalidImport(f"{path} is damaged; remove it, and fetch a window that holds any waiting traces")
+        return dict(state)
+
+
+@contextmanager
+def _locked_folder(path: Path) -> Iterator[_Folder]:
+    if os.name != "posix":
+        raise InvalidImport("--out needs Linux or macOS; fetch to a file instead, and divide it with `split`")
+    import fcntl
+
+    for folder in (path, path / _NOTES_FOLDER):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    with open(path / _NOTES_FOLDER / "lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidImport(f"another fetch is writing to {path}; wait until it has ended") from None
+        yield _Folder(path)
+
+
+# ---- 18. The table ---------------------------------------------------------------------------------------------------
+
+_COLUMNS = ("START (UTC)", "TRACE", "NAME", "STATUS", "TOKENS", "COST", "REPLAY", "QUESTION OR ERROR")
+_DISPENSABLE_COLUMNS = (
+    "NAME",
+    "START (UTC)",
+    "TOKENS",
+    "REPLAY",
+    "COST",
+)  # A narrow terminal loses them in this order.
+_WIDTH_WITHOUT_TERMINAL, _NARROWEST_TEXT, _WIDEST_ID, _WIDEST_NAME, _LONGEST_TEXT = 120, 24, 40, 20, 300
+_TIMELINE_WIDTH, _DEEPEST_INDENT = 24, 20
+_NO_METRICS = "the file has no metrics for it, which `fetch` brings from DuckDB, ClickHouse and Postgres vNext"
+
+
+class _Tally(NamedTuple):
+    model_calls: int
+    tool_calls: int
+    tokens: _Counts
+    cost: Decimal | None
+
+
+class _TableRow(NamedTuple):
+    """All that `show` keeps of a session."""
+
+    cells: tuple[str, ...]  # See _COLUMNS.
+    timeline: list[str]
+    tally: _Tally
+    notes: list[tuple[str, str]]  # Each is a verdict and its reason, which are summed up under the table.
 
 
 def _printable(text: str) -> str:
@@ -2096,17 +3845,131 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-class _Report:
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def _cut(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    fitting = sum(1 for used in accumulate(map(_width, text[:width])) if used <= width - len("..."))
+    return text[:fitting] + "..."
+
+
+def _tally(nodes: list[_Json]) -> _Tally:
+    types = [node["node_type"] for node in nodes]
+    tokens = _add_counts([node["tokens"] for node in nodes if node.get("tokens")])
+    cost = _add_costs([node["cost"] for node in nodes if "cost" in node])
+    return _Tally(types.count("llm_call"), types.count("tool_call"), tokens, cost)
+
+
+def _tokens_text(tokens: _Counts) -> str:
+    return f"{tokens.get('input_tokens', '-')}/{tokens.get('output_tokens', '-')}"
+
+
+def _cost_text(cost: Decimal | None) -> str:
+    return "-" if cost is None else f"${cost:.6f}".rstrip("0").rstrip(".")
+
+
+def _table_row(session: _Session, with_timeline: bool) -> _TableRow:
+    fields, mastra = session.fields, session.fields["metadata"]["mastra"]
+    tally = _tally(fields["nodes"])
+    replay, notes = _replay_verdict(session.replay_codes)
+    if not mastra["cost_complete"]:
+        notes += [("Cost is missing", gap) for gap in dict.fromkeys(session.cost_gaps or [_NO_METRICS])]
+    cells = (
+        f"{fields['started_at']:%Y-%m-%d %H:%M}",
+        _cut(_printable(mastra["trace_id"]), _WIDEST_ID),
+        _cut(_printable((mastra["entity_id"] or fields["name"])[:_LONGEST_TEXT]), _WIDEST_NAME),
+        fields["status"],
+        _tokens_text(tally.tokens),
+        _cost_text(tally.cost),
+        replay,
+        _printable(" ".join(_question_or_error(fields)[:_LONGEST_TEXT].split())),
+    )
+    return _TableRow(cells, list(_timeline(fields["nodes"])) if with_timeline else [], tally, notes)
+
+
+def _replay_verdict(codes: list[str]) -> tuple[str, list[tuple[str, str]]]:
+    if "not_declared" in codes and "no_thread" in codes:  # Kitaru replays its bare input, which is all there was.
+        codes = [code for code in codes if code not in ("not_declared", "no_thread")]
+    if codes == ["not_declared"]:
+        return "history", [("Replay needs history", "import with replay_context set to history-only")]
+    reasons = [("No replay", _REPLAY_REASONS[code]) for code in codes if code != "not_declared"]
+    return "no" if reasons else "yes", reasons
+
+
+def _question_or_error(fields: _Json) -> str:
+    if fields["error"]:
+        return str(fields["error"]).partition("\n")[0]
+    root = fields["nodes"][0]
+    value, pointer = root["inputs"], root.get("input_text_selector")
+    if pointer is None:
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    for key in pointer.split("/")[1:]:
+        value = value[int(key) if type(value) is list else key]
+    return str(value)
+
+
+def _timeline(nodes: list[_Json]) -> Iterator[str]:
+    start = min(node["started_at"] for node in nodes)
+    length = (max(node["ended_at"] or node["started_at"] for node in nodes) - start).total_seconds() or 1
+    depths = {None: -1}
+    for node in nodes:
+        depth = depths[node["external_id"]] = depths[node["parent_external_id"]] + 1
+        offset = (node["started_at"] - start).total_seconds()
+        seconds = ((node["ended_at"] or node["started_at"]) - node["started_at"]).total_seconds()
+        left = min(int(offset / length * _TIMELINE_WIDTH), _TIMELINE_WIDTH - 1)
+        bar = " " * left + "=" * max(1, int(seconds / length * _TIMELINE_WIDTH))
+        duration = "open" if node["status"] == _IN_PROGRESS and not node["ended_at"] else f"{seconds * 1000:.0f} ms"
+        label = "  " * min(depth, _DEEPEST_INDENT) + node["name"][:_LONGEST_TEXT]
+        if "error" in node:
+            label += f" (failed: {node['error'][:_LONGEST_TEXT].splitlines()[0]})"
+        yield f"  |{bar:{_TIMELINE_WIDTH}}| {duration:>9}  {_printable(label)}"
+
+
+def _table(rows: list[_TableRow], width: int) -> Iterator[str]:
+    header = _TableRow(_COLUMNS, [], _Tally(0, 0, {}, None), [])
+    rows = [header, *rows]
+    widths = {column: max(_width(row.cells[column]) for row in rows) + 2 for column in range(len(_COLUMNS) - 1)}
+    for title in _DISPENSABLE_COLUMNS:
+        if sum(widths.values()) + _NARROWEST_TEXT > width:
+            del widths[_COLUMNS.index(title)]
+    for row in rows:
+        padded = [row.cells[column] + " " * (size - _width(row.cells[column])) for column, size in widths.items()]
+        for line in ["".join(padded) + row.cells[-1], *row.timeline]:
+            yield _cut(line.rstrip(), width)
+
+
+def _summary(rows: list[_TableRow]) -> Iterator[str]:
+    calls, tools, tokens, costs = zip(*(row.tally for row in rows), strict=True)
+    cost = _add_costs(costs)
+    yield (
+        f"{_counted(len(rows), 'session')}: {_counted(sum(calls), 'model call')}, {_counted(sum(tools), 'tool call')}, "
+        f"{_tokens_text(_add_counts(tokens))} tokens in/out" + ("" if cost is None else f", {_cost_text(cost)}")
+    )
+    notes = Counter(note for row in rows for note in row.notes)
+    for (verdict, reason), sessions in sorted(notes.items(), key=lambda note: (note[0][0], -note[1])):
+        yield f"{verdict} for {sessions}: {reason}"
+
+
+# ---- 19. Command line ------------------------------------------------------------------------------------------------
+
+_PROGRESS_SECONDS = 0.5
+
+
+class _Console:
     """Counts a command's results, tells of its failures, and shows progress on a terminal."""
 
     def __init__(self) -> None:
         self.done = self.failed = 0
-        self._next_progress = time.monotonic() + _PROGRESS_SECONDS if sys.stderr.isatty() else math.inf
+        self._is_terminal = sys.stderr.isatty()
+        self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         self._progress = ""
 
     def advance(self) -> None:
         self.done += 1
-        if time.monotonic() > self._next_progress:
+        if self._is_terminal and time.monotonic() > self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
             self._progress = f"{self.done} done, {self.failed} failed"
             print(self._progress, end="\r", file=sys.stderr, flush=True)
@@ -2115,6 +3978,18 @@ class _Report:
         if self._progress:
             print(" " * len(self._progress), end="\r", file=sys.stderr, flush=True)
             self._progress = ""
+
+    def announce_wait(self, seconds: float) -> None:
+        if self._is_terminal:
+            self.say(f"waiting {math.ceil(seconds)} s for the newest traces to settle")
+
+    def announce_part(self, path: Path) -> None:
+        """The parts are the result, so a reader who has seen enough of their names does not end the command."""
+        self.clear_progress()
+        try:
+            print(_printable(str(path)), flush=True)
+        except BrokenPipeError:
+            _discard_output()
 
     def say(self, text: str) -> None:
         self.clear_progress()
@@ -2125,177 +4000,163 @@ class _Report:
         self.failed += 1
         self.say(f"error: {text}")
 
-    def exit_code(self) -> int:
-        return 0 if not self.failed else 1 if self.done else 2
+    def exit_status(self) -> int:
+        if not self.failed:
+            return 0
+        return 1 if self.done else 2
 
 
-def _read_file(name: str, limit: float = _MAX_PAYLOAD_BYTES) -> bytes:
-    try:
-        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            _check_size(os.fstat(file.fileno()).st_size, limit)
-            return _read_stream(file, limit)
-    except OSError as error:
-        raise InvalidImport(f"{error.strerror}; give the path of a trace file") from None
+def _discard_output() -> None:
+    """Python would try again to flush it as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _sessions(args: Namespace, report: _Report, fail: Callable[[str], None]) -> Iterator[_Json]:
+def _sessions(args: Namespace, console: _Console, fail: Callable[[str], None]) -> Iterator[_Session]:
     """Convert each file on its own, as Kitaru would."""
     params = _check_params({name: getattr(args, name) for name in ("source_namespace", *_PARAM_CHOICES)})
-    for name in args.files:
+    for name in _file_names(args.files, fail):
         try:
             for item in _without_collector(_convert(_read_file(name), params)):
-                if "nodes" in item:
-                    report.advance()
+                if isinstance(item, _Session):
+                    console.advance()
                     yield item
                 else:
-                    fail(f"{name}: {item['error']}")
+                    fail(f"{name}: {item.error}")
         except InvalidImport as error:
             fail(f"{name}: {error}")
 
 
-def _convert_command(args: Namespace, report: _Report) -> None:
-    for session in _sessions(args, report, report.fail):
-        print(_session_record(session).model_dump_json())
+def _file_names(names: list[str], fail: Callable[[str], None]) -> Iterator[str]:
+    for name in names:
+        if not os.path.isdir(name):
+            yield name
+        elif parts := _parts_in(Path(name)):
+            yield from map(str, parts)
+        else:
+            fail(f"{name}: the folder holds no part such as part-0001.jsonl; name the trace files themselves")
 
 
-class _Tally(NamedTuple):
-    model_calls: int
-    tool_calls: int
-    tokens: dict[str, int]
-    cost: Decimal | None
+def _convert_command(args: Namespace, console: _Console) -> None:
+    for session in _sessions(args, console, console.fail):
+        print(_session_record(session.fields).model_dump_json())
 
 
-def _tally(nodes: list[_Json]) -> _Tally:
-    types = [node["node_type"] for node in nodes]
-    tokens = _add_counts([node["tokens"] for node in nodes if "tokens" in node])
-    cost = _add_costs([node["cost"] for node in nodes if "cost" in node])
-    return _Tally(types.count("llm_call"), types.count("tool_call"), tokens, cost)
-
-
-def _tally_cells(tally: _Tally) -> tuple[str, str, str, str]:
-    tokens = f"{tally.tokens.get('input_tokens', '-')}/{tally.tokens.get('output_tokens', '-')}"
-    cost = "-" if tally.cost is None else f"${tally.cost:.8f}".rstrip("0").rstrip(".")
-    return str(tally.model_calls), str(tally.tool_calls), tokens, cost
-
-
-def _table_row(session: _Json, tally: _Tally) -> tuple[str, ...]:
-    name = _printable(session["name"][: _NAME_WIDTH + 1])
-    name = name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
-    replay = session["metadata"]["mastra"]["replay"]
-    reasons = [reason for reason in replay["reasons"] if reason != _REPLAY_REASONS["not_declared"]]
-    verdict = f"no: {'; '.join(reasons)}" if reasons else "yes" if replay["eligible"] else "if history-only"
-    return f"{session['started_at']:%Y-%m-%d %H:%M:%S}", name, session["status"], *_tally_cells(tally), verdict
-
-
-def _timeline(session: _Json) -> Iterator[str]:
-    nodes = session["nodes"]
-    start = min(node["started_at"] for node in nodes)
-    length = (max(node["ended_at"] or node["started_at"] for node in nodes) - start).total_seconds() or 1
-    depths = {None: -1}
-    yield f"  trace {_printable(session['metadata']['mastra']['trace_id'])}"
-    for node in nodes:
-        depth = depths[node["external_id"]] = depths[node["parent_external_id"]] + 1
-        offset = (node["started_at"] - start).total_seconds()
-        seconds = ((node["ended_at"] or node["started_at"]) - node["started_at"]).total_seconds()
-        left = min(int(offset / length * _TIMELINE_WIDTH), _TIMELINE_WIDTH - 1)
-        bar = " " * left + "=" * max(1, int(seconds / length * _TIMELINE_WIDTH))
-        duration = "open" if node["status"] == "in_progress" and not node["ended_at"] else f"{seconds * 1000:.0f} ms"
-        label = "  " * min(depth, _DEEPEST_INDENT) + node["name"][:200]
-        if "error" in node:
-            label += f" (failed: {node['error'][:200].splitlines()[0]})"
-        yield f"  |{bar:{_TIMELINE_WIDTH}}| {duration:>9}  {_printable(label)}"
-
-
-def _columns_taken(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
-
-
-def _print_table(rows: list[tuple[tuple[str, ...], str]]) -> None:
-    """Print each row's cells in columns, then the lines that go under it."""
-    widths = [max(map(_columns_taken, column)) for column in zip(*(cells for cells, _ in rows), strict=True)]
-    for cells, below in rows:
-        padded = (cell + " " * (width - _columns_taken(cell)) for cell, width in zip(cells, widths, strict=True))
-        print("  ".join(padded).rstrip() + below)
-
-
-def _show_command(args: Namespace, report: _Report) -> None:
-    rows: list[tuple[tuple[str, ...], str]] = [(_TABLE_HEADER, "")]
-    tallies: dict[str, _Tally] = {}
+def _show_command(args: Namespace, console: _Console) -> None:
+    rows: dict[str, _TableRow] = {}
     warnings: list[str] = []
     failures: list[str] = []
-    for session in _sessions(args, report, failures.append):
-        mastra = session["metadata"]["mastra"]
-        subject = f"warning: trace {mastra['trace_id']!r}"
-        if session["external_id"] in tallies:
+    for session in _sessions(args, console, failures.append):
+        subject = f"warning: trace {session.fields['metadata']['mastra']['trace_id']!r}"
+        if session.source_id in rows:
             warnings.append(f"{subject} is in several files; Kitaru keeps the first that it is given")
-            continue
-        tally = tallies[session["external_id"]] = _tally(session["nodes"])
-        rows.append((_table_row(session, tally), "\n".join(["", *_timeline(session)]) if args.tree else ""))
-        warnings += [f"{subject}, {warning}" for warning in mastra["warnings"]]
-    report.clear_progress()
-    if tallies:
-        calls, tools, tokens, costs = zip(*tallies.values(), strict=True)
-        total = _Tally(sum(calls), sum(tools), _add_counts(list(tokens)), _add_costs(costs))
-        sessions = f"{len(tallies)} session{'s' * (len(tallies) != 1)}"
-        _print_table([*rows, (("Total", sessions, "", *_tally_cells(total), ""), "")])
-    for warning in warnings:
-        print(_printable(warning))
-    for failure in failures:
-        report.fail(failure)
-
-
-def _fetch_command(args: Namespace, report: _Report) -> None:
-    flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
-    connection = os.environ | {name: value for name, value in flags.items() if value is not None}
-    for trace_id, result in _fetch_traces({key: getattr(args, key) for key in _QUERY_CHECKS}, connection):
-        if isinstance(result, _Fault):
-            report.fail(_about_trace(trace_id, result))
         else:
-            print(result.decode())
-            report.advance()
-    if not report.done and not report.failed:
-        report.say("no trace matches; check the window and the filters, and that Mastra stores its traces")
+            rows[session.source_id] = _table_row(session, args.tree)
+            warnings += [f"{subject}, {warning}" for warning in session.other_warnings]
+    console.clear_progress()
+    if rows:
+        _print_table(list(rows.values()), warnings)
+    for failure in failures:
+        console.fail(failure)
 
 
-def _plan_parts(traces: dict[str, list[_Item]], args: Namespace, report: _Report) -> list[list[_Item]]:
-    """Keep all copies of a trace in one part, so that copies which differ are still noticed."""
-    parts: list[list[_Item]] = []
-    room, slots = 0, 0
-    for trace_id, copies in traces.items():
-        size = sum(copy.end - copy.start + 1 for copy in copies)
-        if size > _UPLOAD_LIMIT_BYTES:
-            problem = "it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection"
-            report.fail(f"{args.file}: {_about_trace(trace_id, problem)}")
-            continue
-        if size > room or not slots:
-            parts.append([])
-            room, slots = args.max_mib * _MIB, args.max_traces
-        parts[-1] += copies
-        room, slots = room - size, slots - 1
-    return parts
+def _print_table(rows: list[_TableRow], warnings: list[str]) -> None:
+    width = shutil.get_terminal_size((_WIDTH_WITHOUT_TERMINAL, 0)).columns
+    print(*_table(rows, width), "", sep="\n")
+    for line in chain(_summary(rows), warnings):
+        print(textwrap.fill(_printable(line), width, subsequent_indent="  ", break_on_hyphens=False))
 
 
-def _split_command(args: Namespace, report: _Report) -> None:
-    if args.max_traces < 1 or not 1 <= args.max_mib * _MIB <= _UPLOAD_LIMIT_BYTES:
-        raise InvalidImport("--max-traces must be at least 1, and --max-mib from 1 to 100")
-    if os.path.isdir(args.out) and any(name.startswith("part-") for name in os.listdir(args.out)):
+def _fetch_command(args: Namespace, console: _Console) -> None:
+    flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
+    query = _check_query({key: getattr(args, key) for key in _QUERY_CHECKS})
+    mastra = _Mastra(os.environ | {name: value for name, value in flags.items() if value is not None}, math.inf)
+    if args.out is not None:
+        _fetch_into_folder(args, query, mastra, console)
+        return
+    is_empty = True
+    for outcome in _Fetch(query, mastra, announce_wait=console.announce_wait).outcomes():
+        is_empty = False
+        _tell(outcome, console, "fetch it later, or use --include-unfinished")
+        if isinstance(outcome, _Delivered):
+            print(outcome.payload.decode())
+    if is_empty:
+        console.say("no trace matches; check the window and the filters, and that Mastra stores its traces")
+
+
+def _tell(outcome: _Outcome, console: _Console, if_waiting: str) -> None:
+    if isinstance(outcome, _Delivered):
+        console.advance()
+    elif isinstance(outcome, _Waiting):
+        console.say(f"waiting: trace {_quote(outcome.wanted.trace_id)} is {outcome.state}; {if_waiting}")
+    else:
+        console.fail(outcome.error)
+
+
+def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console: _Console) -> None:
+    if query.include_unfinished:
+        raise InvalidImport("a folder takes each trace once, when it has finished; leave out --include-unfinished")
+    writer = _PartWriter(Path(args.out), args.max_traces, args.max_mib)
+    with _locked_folder(Path(args.out)) as folder:
+        folder.bind(mastra, query)
+        job = _Fetch(
+            query,
+            mastra,
+            held=folder.held,
+            remembered=folder.pending,
+            takes_abandoned=True,
+            announce_wait=console.announce_wait,
+        )
+        for part, trace_ids in writer.write(_lines_for_folder(job, folder, console)):
+            folder.note_part(part, trace_ids)
+            folder.save(job.since, job.done_until())
+            console.announce_part(part)
+        if mastra.has_answered:  # A mistyped address must not claim the folder.
+            folder.save(job.since, job.done_until())
+        if job.since and folder.covered_until and folder.covered_until < job.since:
+            gap = (
+                f"no fetch into {args.out} has covered the time from {_iso(folder.covered_until)} to {_iso(job.since)}"
+            )
+            console.say(f"warning: {gap}; run it once with --since {_iso(folder.covered_until)}")
+        if not (folder.held or folder.pending or console.done or console.failed):
+            console.say("no trace matches; check the window and the filters, and that Mastra stores its traces")
+
+
+def _lines_for_folder(job: _Fetch, folder: _Folder, console: _Console) -> Iterator[tuple[str, bytes]]:
+    """Yield each delivered trace, and have the folder remember those to try again."""
+    for outcome in job.outcomes():
+        if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
+            outcome = _Failed(outcome.wanted, _TOO_LARGE.about(outcome.wanted.trace_id))
+        if isinstance(outcome, _Waiting | _Failed):
+            outcome = folder.remember(outcome)
+        _tell(outcome, console, "each later fetch into this folder asks for it again")
+        if isinstance(outcome, _Delivered):
+            yield outcome.wanted.trace_id, outcome.payload + b"\n"
+
+
+def _split_command(args: Namespace, console: _Console) -> None:
+    writer = _PartWriter(Path(args.out), args.max_traces, args.max_mib)
+    if any(Path(args.out).glob("part-*")):
         raise InvalidImport(f"{args.out} already holds parts; remove them or choose another folder")
     try:
         payload = _Payload(_read_file(args.file, limit=math.inf))
-        traces, failures = _index(payload)
+        index = _index(payload)
     except InvalidImport as error:
         raise InvalidImport(f"{args.file}: {error}") from None
-    for failure in failures:
-        report.fail(f"{args.file}: {failure['error']}")
-    for number, part in enumerate(_plan_parts(traces, args, report), 1):
-        os.makedirs(args.out, exist_ok=True)
-        path = os.path.join(args.out, f"part-{number:04}.jsonl")
-        with open(path, "xb") as file:
-            for item in part:
-                file.write(payload.data[item.start : item.end].translate(_LINE_BREAKS_TO_TABS) + b"\n")
-                report.advance()
-        report.clear_progress()
-        print(_printable(path))
+    for failure in index.failures:
+        console.fail(f"{args.file}: {failure.error}")
+    for part, _ in writer.write(_lines_to_split(payload, index, args.file, console)):
+        console.announce_part(part)
+
+
+def _lines_to_split(payload: _Payload, index: _Index, name: str, console: _Console) -> Iterator[tuple[str, bytes]]:
+    """Keep all copies of a trace together, so that copies which differ are still noticed."""
+    for trace_id, copies in index.copies.items():
+        lines = b"".join(payload.data[copy.start : copy.end].translate(_LINE_BREAKS_TO_TABS) + b"\n" for copy in copies)
+        if len(lines) > _UPLOAD_LIMIT_BYTES:
+            console.fail(f"{name}: {_TOO_LARGE.about(trace_id)}")
+        else:
+            console.advance()
+            yield trace_id, lines
 
 
 def _argument_parser() -> ArgumentParser:
@@ -2308,7 +4169,7 @@ def _argument_parser() -> ArgumentParser:
     for name, run, add_arguments, summary in (
         ("show", _show_command, _add_show_arguments, "list what an import would create"),
         ("convert", _convert_command, _add_import_arguments, "print one session per line, as JSON"),
-        ("fetch", _fetch_command, _add_fetch_arguments, "print traces from a Mastra server, one per line"),
+        ("fetch", _fetch_command, _add_fetch_arguments, "get traces from a Mastra server, one per line"),
         ("split", _split_command, _add_split_arguments, "divide a file into parts that Kitaru can take"),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -2323,55 +4184,75 @@ def _add_show_arguments(add: Callable[..., object]) -> None:
 
 
 def _add_import_arguments(add: Callable[..., object]) -> None:
-    add("files", nargs="+", metavar="FILE", help="getTrace responses, or - for standard input")
+    add("files", nargs="+", metavar="FILE", help="getTrace responses, a folder of parts, or - for standard input")
     add("--source-namespace", metavar="NAME", help="keep apart deployments whose trace ids may collide")
     add("--replay-context", choices=[_PARAM_CHOICES["replay_context"]], help="declare plain message history")
-    add("--missing-parents", choices=[_PARAM_CHOICES["missing_parents"]], help="import orphans of a span filter")
+    add("--missing-parents", choices=[_PARAM_CHOICES["missing_parents"]], help="import spans whose parent is missing")
 
 
 def _add_fetch_arguments(add: Callable[..., object]) -> None:
     add("--url", help="the server's address (default: MASTRA_API_URL); a token is read from MASTRA_API_TOKEN")
     add("--prefix", help="the server's API prefix (default: MASTRA_API_PREFIX, or /api)")
     add("--project-id", metavar="ID", help="the project on Mastra's platform (default: MASTRA_PROJECT_ID)")
-    add("--since", metavar="DATE", help="traces that started at or after this date (UTC) or time with a zone")
-    add("--until", metavar="DATE", help="traces that started before this date or time")
+    add("--since", metavar="TIME", help=f"traces that started at or after this: {_TIME_FORMS}")
+    add("--until", metavar="TIME", help="traces that started before this (default: now)")
     add("--trace-id", dest="trace_ids", action="append", metavar="ID", help="this trace, not a window; repeatable")
     add("--agent", metavar="ID", help="traces whose root is a run of this agent")
     add("--workflow", metavar="ID", help="traces whose root is a run of this workflow")
     add("--thread", metavar="ID", help="traces of this conversation")
+    add("--user", metavar="ID", help="traces of this user")
+    add("--resource", metavar="ID", help="traces of this memory resource")
+    add("--environment", metavar="NAME", help="traces from this environment")
     add("--tag", dest="tags", action="append", metavar="TAG", help="traces with this tag; repeat it to require several")
+    add("--settle", type=float, metavar="SECONDS", help=f"how long a trace must be quiet (default: {_DEFAULT_SETTLE})")
     add("--concurrency", type=int, metavar="N", help=f"traces to fetch at once (default: {_DEFAULT_CONCURRENCY})")
     add("--include-unfinished", action="store_true", help="keep running and suspended traces too")
+    add("--out", metavar="DIR", help="keep a folder of parts, fetch only what it lacks, and print the new parts")
+    _add_part_arguments(add)
 
 
 def _add_split_arguments(add: Callable[..., object]) -> None:
     add("file", metavar="FILE", help="getTrace responses, or - for standard input")
     add("--out", required=True, metavar="DIR", help="the folder for part-0001.jsonl and the rest")
+    _add_part_arguments(add)
+
+
+def _add_part_arguments(add: Callable[..., object]) -> None:
     add("--max-traces", type=int, default=_PART_TRACES, metavar="N", help="traces in a part (default: %(default)s)")
     add("--max-mib", type=int, default=_PART_MIB, metavar="N", help="MiB in a part (default: %(default)s)")
 
 
 def main(argv: list[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    args, report = _argument_parser().parse_args(argv), _Report()
+    sys.stderr = sys.stderr or io.StringIO()  # A stream is None if it was closed before Python started.
+    if not sys.stdout:
+        print(f"error: standard output is closed; send it to a file or to {os.devnull}", file=sys.stderr)
+        return 2
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    args, console = _argument_parser().parse_args(argv), _Console()
     try:
-        try:
-            args.run(args, report)
-        except InvalidImport as error:
-            report.fail(str(error))
-        report.clear_progress()
-        sys.stdout.flush()
+        _run(args, console)
+    except BrokenPipeError:  # A reader that has seen enough is no fault.
+        _discard_output()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again as it exits.
-        if not isinstance(error, BrokenPipeError):  # A reader that has seen enough is no fault.
-            report.fail(f"cannot write {error.filename or 'the output'}: {error.strerror}; choose another place")
-            return 2
+        if not error.filename:
+            _discard_output()
+        console.fail(f"cannot write {error.filename or 'the output'}: {error.strerror}; choose another place")
+        return 2
     except KeyboardInterrupt:  # End as the signal would, with no traceback and no wait for open requests.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    return report.exit_code()
+    return console.exit_status()
+
+
+def _run(args: Namespace, console: _Console) -> None:
+    try:
+        args.run(args, console)
+    except InvalidImport as error:
+        console.fail(str(error))
+    console.clear_progress()
+    sys.stdout.flush()
 
 
 if __name__ == "__main__":

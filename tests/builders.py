@@ -42,6 +42,15 @@ def trace(trace_id, *spans):
     return {"traceId": trace_id, "spans": [{"traceId": trace_id} | each for each in spans or [span("root")]]}
 
 
+def metric_rows(span_id, input_cost, output_cost, **fields):
+    """The two rows in which Mastra prices a span."""
+    rows = []
+    for side, cost in (("input", input_cost), ("output", output_cost)):
+        identity = {"metricId": f"{span_id} {side}", "spanId": span_id, "name": f"mastra_model_total_{side}_tokens"}
+        rows.append(identity | {"estimatedCost": cost, "costUnit": "USD"} | fields)
+    return rows
+
+
 def recorded(path):
     content = json.loads(path.read_bytes())
     return content if isinstance(content, list) else [content]

@@ -1,3 +1,4 @@
+import ast
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import importer
-from builders import DEMO, HISTORY_ONLY, ROOT, dumps, model, run_import, span, trace
+from builders import DEMO, HISTORY_ONLY, ROOT, dumps, run_import, span, trace
 
 SCRIPT = [sys.executable, "-I", "-S", str(ROOT / "importer.py")]
 
@@ -33,8 +34,10 @@ def readme_block(language):
 
 def test_the_readmes_first_command_prints_what_the_readme_shows():
     arguments = readme_block("sh").split()[2:]
-    output = subprocess.check_output([*SCRIPT, *arguments], cwd=ROOT, text=True)
-    times = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")  # They change when the fixtures are recorded again.
+    output = subprocess.check_output([*SCRIPT, *arguments], cwd=ROOT, text=True, env=os.environ | {"COLUMNS": "120"})
+    times = re.compile(
+        r"\d{4}-\d\d-\d\d \d\d:\d\d  \w{32}"
+    )  # With the ids, which change when the fixtures are recorded.
     assert times.sub("", output) == times.sub("", readme_block("text"))
 
 
@@ -60,30 +63,6 @@ def test_the_exit_status_tells_all_from_some_from_nothing(cli, command):
     assert cli(command, "bad")[:2] == cli(command, "good", "--source-namespace", " ")[:2] == (2, "")
 
 
-def test_show_adds_up_sessions_and_counts_one_in_two_files_once(cli):
-    first = trace("a", span("root"), model("call", "root", "inference", 10, 0.25), span("tool", "root", "tool_call"))
-    second = trace("b", span("root", start=1), model("call", "root", "inference", 5, 10))
-    _, output, _ = cli("show", "one", "two", one=[first, second], two=first)
-    _, row, _, total, warning = output.splitlines()
-    assert row.split()[:9] == ["2026-01-01", "00:00:00", "root", "completed", "1", "1", "10/-", "$0.25", "no:"]
-    assert total.split() == ["Total", "2", "sessions", "2", "1", "15/-", "$10.25"]
-    assert warning.startswith("warning: trace 'a' is in several files")
-
-
-def test_show_draws_a_timeline(cli):
-    spans = (
-        span("root", end=2),
-        span("late", "root", start=1, end=2, error="boom"),
-        span("waits", "late", start=2, end=None),
-    )
-    assert cli("show", "--tree", "file", file=trace("t", *spans))[1].splitlines()[2:6] == [
-        "  trace t",
-        "  |========================|   2000 ms  root",
-        "  |            ============|   1000 ms    late (failed: boom)",
-        "  |                       =|      open      waits",
-    ]
-
-
 @pytest.mark.parametrize("command", [["show", "--tree"], ["convert"]])
 def test_trace_text_never_acts_on_the_terminal(cli, command):
     text = "a\x1b[2J\r\x9b\u202e\0"
@@ -102,27 +81,18 @@ def test_a_closed_pipe_is_no_error():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.parametrize(("closed", "status"), [(">&-", 2), ("2>&-", 0)])
+def test_a_closed_stream_gives_no_traceback(closed, status):
+    command = ["sh", "-c", f'"$@" {closed}', "sh", *SCRIPT, "show", DEMO]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.startswith("error: standard output is closed")) == (status, bool(status))
+
+
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_on_a_terminal_only(cli, monkeypatch, terminal):
     monkeypatch.setattr(importer, "_PROGRESS_SECONDS", -1)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert ("2 done" in cli("show", DEMO)[2]) == terminal
-
-
-def test_fetch_writes_a_trace_per_line_and_names_what_it_left_out(cli, stub, monkeypatch):
-    monkeypatch.delenv("MASTRA_API_URL")
-    stub.hold([trace("a"), trace("open", span("root", end=None)), trace("c")])
-    status, output, errors = cli("fetch", "--url", stub.url, "--since", "2026-01-01")
-    assert (status, [json.loads(line) for line in output.splitlines()]) == (1, [trace("a"), trace("c")])
-    assert errors.startswith("error: trace 'open': left out")
-
-
-def test_fetch_says_when_nothing_matches_or_nothing_can_be_done(cli, stub):
-    status, _, errors = cli("fetch", "--since", "2026-01-01")
-    assert (status, errors.split(";")[0]) == (0, "no trace matches")
-    status, _, errors = cli("fetch", "--since", "2026-01-01", "--prefix", "/wrong")
-    assert status == 2
-    assert "MASTRA_API_PREFIX" in errors
 
 
 def split_ids(paths):
@@ -147,6 +117,21 @@ def test_split_bounds_the_bytes_of_a_part(cli):
     ]
 
 
+def test_split_names_a_trace_that_kitaru_cannot_take_and_keeps_the_rest(cli, monkeypatch):
+    monkeypatch.setattr(importer, "_UPLOAD_LIMIT_BYTES", 2**20)
+    traces = [trace("a"), trace("huge", span("root", input="x" * 2**20)), trace("c")]
+    status, output, errors = cli("split", "file", "--out", "parts", "--max-mib", 1, file=traces)
+    assert (status, split_ids(output)) == (1, [["a", "c"]])
+    assert "trace 'huge': it is larger than" in errors
+
+
+def test_convert_takes_a_folder_of_parts_and_passes_over_what_lies_beside_them(cli, tmp_path):
+    cli("split", DEMO, "--out", "parts", "--max-traces", 1)
+    (tmp_path / "parts" / "part-0001.jsonl.done").write_text("{}")
+    assert cli("convert", "parts") == cli("convert", DEMO)
+    assert "holds no part" in cli("convert", ".")[2]
+
+
 def test_split_changes_no_session_and_overwrites_nothing(cli, tmp_path):
     assert cli("split", DEMO, "--out", "parts")[0] == 0
     part = (tmp_path / "parts" / "part-0001.jsonl").read_bytes()
@@ -157,6 +142,7 @@ def test_split_changes_no_session_and_overwrites_nothing(cli, tmp_path):
 
 
 def test_an_older_python_gets_one_sentence():
+    ast.parse((ROOT / "importer.py").read_bytes(), feature_version=(3, 9))
     pretend = "import runpy, sys; sys.version_info = (3, 10, 13); runpy.run_path('importer.py', run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", pretend], cwd=ROOT, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)

@@ -1,52 +1,121 @@
+import json
+
 import pytest
 
 from builders import model, nodes_of, session_of, span
 
-CREDENTIAL_KEYS = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY stripeKey key accessToken ACCESSTOKEN tokens
-    refresh_token mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase
-    Set-Cookie Authorization authorisation Helicone-Auth jwt bearer credentials privateKey OPENAI_KEY_PROD openaiKeyV2
-    OPENAIKEY signingkey dbpwd basicauth connStr
-    apiKeysByProvider secretsByName createdByToken KEY_OPENAI key_prod key1"""
-HARMLESS_KEYS = """tenant author authority keyword keyPoints monkey promptCacheKey tenantKey tokenizer tokenUsage
-    secretary passenger passRate authMethod cookieConsent userId authStatus tokenBalance promptKey tokenUsageByModel
-    promptTokensDetails anthropic-ratelimit-tokens-reset x-ratelimit-reset-tokens"""
+GENERATED = "q7Lm3Vt8Rw1Zy6Bn4C9fK2x"
+UUID = "6e0b1c7a-52d4-4f3e-8a19-b7c2d05e9f41"
+VENDOR_KEY = "sk-proj-made-up-0123456789"
+MASK = "[REDACTED]"
+
+CERTAIN_NAMES = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY accessToken ACCESSTOKEN refresh_token
+    mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase password_confirmation
+    smtpPass dbpwd Set-Cookie Authorization authorisation jwt bearer privateKey signingkey apiKeysByProvider
+    secretsByName API_KEY_PROD_2"""
+LIKELY_NAMES = "token crmToken tokens tokenString Helicone-Auth basicauth credentials"
+POSSIBLE_NAMES = "key anthropicKey OPENAIKEY KEY_OPENAI openaiKeyV2 key1 connStr githubPat JSESSIONID connect.sid sig"
+HARMLESS_NAMES = """tenant author keyword idempotencyKey promptCacheKey s3Key publicKey nextPageToken authUserId
+    apiKeyName sessionId secretId tokenAddress hasPassword x-ratelimit-reset-tokens passenger"""
 
 
 def kept(value):
-    """Return what is left of a value in each place where Mastra copies credentials."""
+    """Return what is left of a value, which must be the same in each place where Mastra copies credentials."""
     attributes = {"parameters": value, "providerOptions": value}
     generation = span("g", "root", "model_generation", requestContext=value, metadata=value, attributes=attributes)
-    node = nodes_of(span("root", requestContext=value, metadata=value), generation)["g"]
+    node = nodes_of(span("root"), generation)["g"]
     fields = node.metadata["mastra"]
-    return [fields["requestContext"], fields["metadata"], node.model_params, *node.attributes.values()]
+    assert [fields["metadata"], node.model_params, *node.attributes.values()] == [fields["requestContext"]] * 4
+    return fields["requestContext"]
 
 
-@pytest.mark.parametrize("key", CREDENTIAL_KEYS.split())
-def test_a_value_under_a_credential_key_is_masked_at_any_depth(key):
-    masked = {key: "[REDACTED]", "deep": [{key: "[REDACTED]"}]}
-    assert kept({key: "s3", "deep": [{key: {"value": "s3"}}]}) == [masked] * 5
+@pytest.mark.parametrize(
+    ("name", "masked"),
+    [
+        *((name, ["monkey", "my-dev-1", GENERATED]) for name in CERTAIN_NAMES.split()),
+        *((name, ["my-dev-1", GENERATED]) for name in LIKELY_NAMES.split()),
+        *((name, [GENERATED]) for name in POSSIBLE_NAMES.split()),
+        *((name, []) for name in HARMLESS_NAMES.split()),
+    ],
+)
+def test_the_surer_the_name_the_less_a_value_must_look_like_a_secret(name, masked):
+    for text in ("monkey", "my-dev-1", GENERATED):
+        left = MASK if text in masked else text
+        assert kept({name: text, "deep": [{name: [text]}]}) == {name: left, "deep": [{name: [left]}]}
 
 
-def test_harmless_keys_and_token_counts_stay():
-    value = dict.fromkeys(HARMLESS_KEYS.split(), "plain") | {"maxTokens": 9, "maxOutputTokens": "9", "hasToken": True}
-    value |= {"avgTokens": 12.5, "tokens": {"input": 1}, "site": "https://example.com/a:b@c"}
-    assert kept(value) == [value] * 5
+@pytest.mark.parametrize(
+    "text", [UUID, "9c1d4e7a0b3f6582d1c4e7a0b3f6582d", "qhzvkwpxmnbtrldgfjsc", "c2VjcmV0OnZhbHVl=="]
+)
+def test_what_looks_generated_is_masked_under_a_name_that_may_mean_a_credential(text):
+    assert kept({"acmeKey": text, "requestId": text}) == {"acmeKey": MASK, "requestId": text}
 
 
-def test_a_bearer_token_or_a_url_with_a_password_is_masked_under_any_key():
-    value = {"POSTGRES_URL": "postgres://me:s3@db/app", "headers": [["Authorization", "Bearer s3"]]}
-    assert kept(value)[0] == {"POSTGRES_URL": "[REDACTED]", "headers": [["Authorization", "[REDACTED]"]]}
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"avatarKey": f"avatars/{GENERATED}.png", "flagKey": "checkoutRedesignRollout", "jiraKey": "OPS-311"},
+        {"token": "USDC", "stopToken": "</s>", "fromToken": "0x" + "a1" * 20, "lastToken": "see you soon"},
+        {"timeToFirstToken": 120, "costPerToken": 2e-5, "maxTokens": "4096", "tokens": {"input": 1}, "secret": False},
+        {"results": {"pass": 12}, "summary": "pass=41 fail=2", "password": "", "apiKey": None},
+        {"auth": {"userId": UUID, "plan": "pro-2026"}, "secret": {"name": "db", "region": "eu-west-1"}},
+        {"cart": [{"name": "Chocolate Chip Cookie", "value": "4.50"}, {"name": "Rolling Pin", "value": 9}]},
+        {"rows": [["Pat", "Smith"]], "fields": ["password", "email"], "package": "sk-learn-for-beginners"},
+        {"policy": "Bearer bonds are exempt.", "hint": "password: required", "plan": "Basic plan-2026"},
+        {"site": "https://example.com/a:b@c?q=keys&page=2", "mail": "https://example.com:8080?to=a@b.c"},
+    ],
+)
+def test_business_data_that_resembles_a_credential_stays(value):
+    assert kept(value) == value
 
 
-@pytest.mark.parametrize("key", ["password", "token", "tokenSecret", "tokenString"])
-@pytest.mark.parametrize("number", [1234, "1234"])
-def test_a_credential_made_of_digits_is_not_taken_for_a_count(key, number):
-    assert kept({key: number})[0] == {key: "[REDACTED]"}
+@pytest.mark.parametrize("name", ["password", "cardPin", "otp"])
+def test_a_number_is_masked_under_a_passwords_or_pins_name(name):
+    assert kept({name: 1234}) == {name: MASK}
 
 
-def test_every_provider_header_is_masked():
-    node = nodes_of(span("root"), model("g", "root", "generation", parameters={"headers": {"x-org": "s3"}}))["g"]
-    assert node.model_params == node.attributes["parameters"] == {"headers": {"x-org": "[REDACTED]"}}
+def test_a_number_is_masked_although_the_span_before_holds_an_equal_flag():
+    nodes = nodes_of(span("root", metadata={"pin": True}), span("next", "root", "generic", metadata={"pin": 1}))
+    assert nodes["next"].metadata["mastra"]["metadata"] == {"pin": MASK}
+
+
+def test_an_objects_name_speaks_for_its_members():
+    value = {"secrets": {"db": "monkey"}, "auth": {"session": GENERATED, "role": "admin"}, "apiKey": {"value": "k"}}
+    assert kept(value) == {
+        "secrets": {"db": MASK},
+        "auth": {"session": MASK, "role": "admin"},
+        "apiKey": {"value": MASK},
+    }
+
+
+@pytest.mark.parametrize(
+    ("layout", "secret"),
+    [
+        ("use {} here", VENDOR_KEY),
+        ("{}", "ghp_" + "a1B2" * 9),
+        ("id {}", "AKIA" + "MADEUP01" * 2),
+        ("{}.", "eyJhbGciOiJub25lIn0.eyJzdWIiOiJtZSJ9.c2ln"),
+        ("pem: {}\nnext", "-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----"),
+        ("Authorization: Bearer {}", "abc123"),
+        ("Basic {}", "dXNlcjpwYXNz"),
+        ("postgres://admin@srv:{}@db/app", "p@ss"),
+        ("https://{}@errors.example/1", GENERATED),
+        ("https://hooks.slack.com/services/{}", "T0/B0/abc"),
+        ("Server=db;User Id=sa;Password={};Encrypt=true", "monkey"),
+        ("https://files.example/b?sv=2022&sig={}&se=1", GENERATED),
+        ("/login?next=/chat?token={}", "abc-123"),
+        ("x-api-key: {}", "abc-123"),
+        ("Incorrect API key provided: {}.", GENERATED),
+        ('{{"a": "\\"", "b": {{"password": "{}", "n": 1.50}}}}', 'mon\\"key'),
+        ('{{"apiKeys": ["{0}", "{0}"]}}', "monkey"),
+        ('"{{\\"secret\\":\\"{}\\"}}"', "monkey"),
+        ("{{ password: '{}' }}", "two words"),
+    ],
+)
+def test_a_form_that_gives_a_secret_away_is_masked_under_any_name_and_the_rest_stays(layout, secret):
+    masked = {"note": layout.format(MASK)}
+    assert kept({"note": layout.format(secret)}) == masked
+    assert kept(masked) == masked
 
 
 @pytest.mark.parametrize(
@@ -55,38 +124,57 @@ def test_every_provider_header_is_masked():
         lambda key, value: [[key, value]],
         lambda key, value: {"__type": "Map", "__map_entries": [["string", key, value]]},
         lambda key, value: [{"name": key, "value": value}],
-        lambda key, value: f'{{"a": "\\"", "b": {{"{key}": "{value}", "n": 1.50}}}}',
-        lambda key, value: f"https://example.com/mcp?page=2&{key}={value}#top",
-        lambda key, value: f'{{"url": "https://example.com?{key}={value}"}}',
+        lambda key, value: [{"Key": key, "Value": value}],
     ],
-    ids=["pairs", "Map", "name and value", "JSON text", "URL", "URL in JSON text"],
+    ids=["pairs", "Map", "name and value", "Key and Value"],
 )
-def test_a_key_is_found_however_its_entry_is_laid_out(layout):
-    assert kept({"config": layout("x-api-key", "s3")}) == [{"config": layout("x-api-key", "[REDACTED]")}] * 5
-    assert kept({"config": layout("tenant", "acme")}) == [{"config": layout("tenant", "acme")}] * 5
+def test_a_name_is_found_however_its_entry_is_laid_out(layout):
+    assert kept({"config": layout("x-api-key", "s3")}) == {"config": layout("x-api-key", MASK)}
+    assert kept({"config": layout("tenant", "acme")}) == {"config": layout("tenant", "acme")}
 
 
-def test_a_list_of_words_is_not_taken_for_an_entry():
-    assert kept({"fields": ["password", "email"]})[0] == {"fields": ["password", "email"]}
+def test_every_provider_header_is_masked():
+    node = nodes_of(span("root"), model("g", "root", "generation", parameters={"headers": {"x-org": "s3"}}))["g"]
+    assert node.model_params == node.attributes["parameters"] == {"headers": {"x-org": MASK}}
 
 
-def test_the_options_that_mastras_own_workflows_pass_along_are_masked():
-    def options(secret):
+@pytest.mark.parametrize("kind", ["workflow_step", "scorer_run", "scorer_step"])
+def test_the_copies_that_mastra_passes_along_are_masked(kind):
+    def payload(secret):
         context, settings = {"openaiApiKey": secret, "tenant": "acme"}, {"headers": {"x-org": secret}}
-        parent = {
-            "traceId": "t",
-            "requestContext": context,
-            "metadata": context,
-            "attributes": {"parameters": settings},
-        }
+        whole_span = {"traceId": "t", "metadata": context, "attributes": {"parameters": settings}}
         copies = {"requestContext": context, "providerOptions": context, "modelSettings": settings}
-        return copies | {"spans": [parent], "args": {"token": "USDC"}}
+        return {"run": copies | {"spans": [whole_span]}, "args": {"password": "the user's own"}}
 
-    step = nodes_of(span("root"), span("s", "root", "workflow_step", input=options("s3"), output=options("s3")))["s"]
-    assert step.inputs == step.outputs == options("[REDACTED]")
+    node = nodes_of(span("root"), span("s", "root", kind, input=payload("s3"), output=payload("s3")))["s"]
+    assert node.inputs == node.outputs == payload(MASK)
 
 
 @pytest.mark.parametrize("kind", ["agent_run", "workflow_run"])
-def test_inputs_stay_as_exported(kind):
-    value = {"token": "USDC", "metadata": {"key": "a"}}
+def test_other_inputs_stay_as_exported(kind):
+    value = {"password": "monkey", "metadata": {"key": GENERATED}, "text": VENDOR_KEY}
     assert session_of(span("root", kind=kind, input=value)).inputs == value
+
+
+def test_a_key_that_an_error_echoes_is_masked_wherever_the_trace_repeats_it():
+    message = f"Incorrect API key provided: {VENDOR_KEY}."
+    error = {"message": message, "details": {"body": json.dumps({"error": f"a\n{VENDOR_KEY}"})}}
+    tool = span("tool", "root", "tool_call", input={"q": "hi"}, output=f"bad:{VENDOR_KEY}x", outputPreview=VENDOR_KEY)
+    session = session_of(span("root", error=error, errorPreview=message), tool)
+    assert session.error == f"Incorrect API key provided: {MASK}."
+    assert "made-up" not in session.model_dump_json()
+    assert session.nodes[1].attributes == {"outputs_bounded": True}
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "key=", '"key":[', '"token":"\\', "://a:", "sk-", "eyJ", "-----BEGIN PRIVATE KEY"]
+)
+def test_a_long_text_does_not_stall_the_search(unit):
+    """A search that started again at each unit would take hours."""
+    text = unit * (500_000 // len(unit))
+    assert session_of(span("root", requestContext={"note": text, "acmeKey": text})).status == "completed"
+
+
+def test_a_password_that_is_a_plain_word_is_masked_in_the_error_alone():
+    session = session_of(span("root", input="Is postgres up?", error="No answer from postgres://me:postgres@db"))
+    assert (session.inputs, session.error) == ("Is postgres up?", f"No answer from postgres://me:{MASK}@db")

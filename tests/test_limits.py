@@ -32,6 +32,14 @@ def test_a_flood_is_refused(unit):
         run_import(unit * 2_000_000)
 
 
+def test_a_file_may_hold_10000_unreadable_items_and_no_more():
+    lines = [json.dumps(trace("t")), *["{broken"] * 10_000]
+    sessions, failures = run_import("\n".join(lines))
+    assert (ids(sessions), len(failures)) == (["t"], 10_000)
+    with pytest.raises(importer.InvalidImport, match="over 10000 items are unreadable"):
+        run_import("\n".join([*lines, "{broken"]))
+
+
 def test_a_value_may_be_nested_200_deep_and_no_deeper():
     assert session_of(span("root", output=nested(200))).outputs == nested(200)
     assert "span 'root', 'output': Kitaru cannot store" in error_of(span("root", output=nested(201)))

@@ -46,6 +46,7 @@ LIGHT = {"traceId": "t", "spans": [{"spanId": "s", "spanType": "agent_run", "thr
         ({"data": LIGHT}, "a light trace"),
         ({"spans": FIRST["spans"][:1], "pagination": {}}, "a trace list"),
         ({"data": FIRST["spans"][:1], "page": {}}, "a trace list"),
+        ({"traces": [{"traceId": "t"}]}, "a trace list"),
         ({"pagination": {}, "logs": []}, "a list of logs"),
         ({"resourceSpans": []}, "OpenTelemetry"),
         ([{"type": "span_ended", "exportedSpan": {}}], "exporter event"),
@@ -96,6 +97,38 @@ def test_a_lost_brace_in_a_one_line_array_says_that_later_traces_are_lost():
     sessions, (failure,) = run_import(f"[{A},{B[:-1]},{C}]")
     assert ids(sessions) == ["a"]
     assert "the traces after it, up to line 1" in failure.error
+    assert "are lost too (first 'c')" in failure.error
+
+
+def test_a_cut_line_that_runs_into_a_whole_trace_says_that_it_is_lost_too():
+    for length in range(1, len(B)):
+        sessions, (failure,) = run_import(f"{A}\n{B[:length]}{C}\n")
+        assert ids(sessions) == ["a"]
+        assert "are lost too (first 'c')" in failure.error
+
+
+def test_a_typo_in_a_trace_that_holds_another_costs_no_neighbour_on_its_line():
+    outer = json.dumps(trace("b", span("root", output=trace("inner")))).replace("null", "nul", 1)
+    sessions, failures = run_import(f"[{A},{outer},{C}]")
+    assert (ids(sessions), ids(failures)) == (["a", "c"], ["b"])
+
+
+def test_full_traces_under_a_key_are_not_called_a_list_of_root_spans():
+    with pytest.raises(InvalidImport, match='full traces under a key "traces"; save that array alone'):
+        run_import({"traces": [FIRST]})
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_text_beyond_ascii_is_read_as_utf_8(copies):
+    line = json.dumps(trace("é", span("root", input="你好")), ensure_ascii=False)
+    (session,), _ = run_import("\n".join([line] * copies))
+    assert (session.external_id, session.inputs) == ("é", "你好")
+
+
+def test_traces_of_very_different_sizes_follow_each_other():
+    sizes = [1, 3_000_000, 1, 200_000, 1]
+    sessions, _ = run_import([trace(f"t{n}", span("root", input="x" * size)) for n, size in enumerate(sizes)])
+    assert [len(session.inputs) for session in sessions] == sizes
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

@@ -53,6 +53,36 @@ def test_without_inference_spans_the_generation_and_its_step_name_the_model_that
     assert (nodes["g"].requested_model, nodes["g"].model, nodes["step"].model) == ("main", "spare", "spare")
 
 
+@pytest.mark.parametrize(("last_model", "expected"), [("gpt", "gpt-2026"), ("claude", "gpt")])
+def test_a_call_takes_the_served_name_from_a_generation_that_names_its_model(last_model, expected):
+    generation = model("g", "root", "generation", model=last_model, responseModel=f"{last_model}-2026")
+    nodes = nodes_of(
+        span("root"), generation, model("step", "g", "step"), model("call", "step", "inference", model="gpt")
+    )
+    assert (nodes["call"].requested_model, nodes["call"].model) == ("gpt", expected)
+
+
+ASKED, ANSWER = [{"role": "user", "content": "Hi"}], {"text": "Hello"}
+STEP = span("step", "root", "model_step", input=ASKED, output=ANSWER)
+
+
+@pytest.mark.parametrize(("own", "taken"), [({"input": ASKED}, "output"), ({"output": ANSWER}, "input")])
+def test_a_call_takes_its_missing_side_from_its_step_and_says_so(own, taken):
+    node = nodes_of(span("root"), STEP, span("call", "step", "model_inference", **own))["call"]
+    assert (node.inputs, node.outputs, node.metadata["mastra"]["takenFromStep"]) == (ASKED, ANSWER, [taken])
+    assert (node.input_text_selector, node.output_text_selector) == ("/0/content", "/text")
+
+
+@pytest.mark.parametrize("mark", [{"error": "401"}, {"attributes": {"finishReason": "error"}}])
+def test_a_failed_call_does_not_take_its_steps_answer(mark):
+    assert nodes_of(span("root"), STEP, span("call", "step", "model_inference", **mark))["call"].outputs is None
+
+
+def test_only_a_steps_last_try_takes_its_answer():
+    nodes = nodes_of(span("root"), STEP, *(model(f"try {n}", "step", "inference", start=n) for n in (1, 2)))
+    assert (nodes["try 1"].outputs, nodes["try 2"].outputs) == (None, ANSWER)
+
+
 def test_a_model_name_that_is_no_text_fails():
     assert "span 'g', model: 7 is not text" in error_of(span("root"), model("g", "root", "generation", model=7))
 
@@ -73,6 +103,7 @@ PARTS = [{"type": "file"}, {"type": "text", "text": "Hi"}]
         ([{"role": "user", "parts": PARTS}], "/0/parts/1/text"),
         ([{"role": "user", "content": {"format": 2, "parts": PARTS}}], "/0/content/parts/1/text"),
         ([{"role": "user", "content": PARTS[:1]}], None),
+        ({"contents": "Hi", "type": "user"}, "/contents"),
         ({"approved": True}, None),
     ],
 )

@@ -9,7 +9,8 @@ from importer import InvalidImport
 @pytest.mark.parametrize(
     ("params", "named"),
     [
-        ({"join_on": "thread"}, "unknown parameter 'join_on'"),
+        ({"namespace": "a"}, "unknown parameter 'namespace'"),
+        ({"join_on": "thread"}, "turns are never joined"),
         ({"replay_context": "full"}, "set it to 'history-only'"),
         ({"replay_context": ["history-only"]}, "set it to 'history-only'"),
         ({"missing_parents": True}, "set it to 'reattach'"),

@@ -3,6 +3,7 @@ import pytest
 from builders import HISTORY_ONLY, REATTACH, model, resumption, session_of, span
 
 SYSTEM = {"role": "system", "content": "Be brief."}
+KEY = "sk-made-up-0123456789"
 MESSAGES = [SYSTEM, {"role": "user", "content": [{"type": "text", "text": "See [a] "}, {"type": "file"}]}]
 FLATTENED = [SYSTEM, {"role": "user", "content": "See [a] [file]"}]
 
@@ -20,6 +21,10 @@ def turn(*more, root=None, messages=MESSAGES, step=None, params=HISTORY_ONLY | R
 
 def processor(entity, kind="processor_run", **fields):
     return span("p", "step", kind, entityType="input_processor", entityId=entity, **fields)
+
+
+def later_step(text):
+    return span("later", "g", "model_step", start=1, input=[*FLATTENED, {"role": "user", "content": text}])
 
 
 def saying(text):
@@ -69,6 +74,9 @@ def test_a_declared_turn_gets_a_complete_envelope_and_no_gate():
         ("prompt_rewritten", [], {"step": {"input": [SYSTEM, {"role": "user", "content": "SEE [a] [file]"}]}}),
         ("prompt_rewritten", [processor("provider-history-compat", output={"prompt": []})], {}),
         ("prompt_rewritten", [processor("trailing-assistant-guard", output={"messages": [SYSTEM]})], {}),
+        ("message_joined", [later_step("No, from Oslo")], {}),
+        ("custom_processor", [span("p", "step", "generic", entityType="tool_result_processor", entityId="x")], {}),
+        ("context_altered", [span("failed", "root", "generic", error=f"Bad key {KEY}")], saying(f"Use {KEY}")),
         ("unfinished_span", [span("open", "root", "generic", end=None)], {}),
         ("reattached_span", [span("orphan", "gone", "generic")], {}),
         ("working_memory", [processor("working-memory")], {}),
@@ -104,6 +112,7 @@ def test_all_reasons_are_listed():
     [
         ([], saying("Why does my log say [REDACTED]?")),
         ([], {"step": {"input": {}}}),
+        ([later_step("<system-reminder>Go on.</system-reminder>")], {}),
         ([], {"root": {"threadId": None, "attributes": {"conversationId": "thread"}}}),
         ([processor("message-history", output={"messages": [SYSTEM]})], {}),
         ([processor("provider-history-compat", output={"shortCircuited": False})], {}),

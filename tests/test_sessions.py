@@ -4,7 +4,7 @@ import json
 import pytest
 
 import importer
-from builders import ids, run_import, session_of, span, trace
+from builders import ids, model, run_import, session_of, span, trace
 
 
 def test_a_session_has_the_stored_metadata_that_later_releases_must_keep():
@@ -21,6 +21,8 @@ def test_a_session_has_the_stored_metadata_that_later_releases_must_keep():
         "invocation_started_at": "2026-01-01T00:00:00+00:00",
         "instructions": "Be brief.",
         "warnings": [],
+        **dict.fromkeys(("entity_id", "user_id", "resource_id", "environment", "finish_reason", "cost_source")),
+        **{"tags": [], "cost_complete": True, "scores": [], "feedback": []},
     }
 
 
@@ -68,3 +70,42 @@ def test_the_cycle_collector_is_as_the_caller_left_it_whenever_the_caller_runs(e
         assert [*states, gc.isenabled()] == [enabled] * 3
     finally:
         gc.enable()
+
+
+def test_two_traces_never_give_one_further_session_id():
+    first = trace("t", span("a"), span("b:c", start=1))
+    second = trace("t:b", span("a", start=2), span("c", start=3))
+    sessions, (failure,) = run_import([first, second])
+    assert (ids(sessions), failure.external_id) == (["t", "t:b:c"], "t:b")
+    assert "another session has that id" in failure.error
+
+
+@pytest.mark.parametrize("in_metadata", [False, True])
+def test_a_session_says_whose_run_it_was(in_metadata):
+    whose = {"userId": "bob", "resourceId": "shop", "environment": "staging"}
+    root = span("root", entityId="support", tags=["web"], **({"metadata": whose} if in_metadata else whose))
+    mastra = session_of(root).metadata["mastra"]
+    keys = ("entity_id", "user_id", "resource_id", "environment", "tags")
+    assert [mastra[key] for key in keys] == ["support", "bob", "shop", "staging", ["web"]]
+
+
+def test_the_finish_reason_is_the_answers_and_not_the_titles():
+    answer = model("g", "root", "generation", finishReason="length")
+    title = model("title", "root", "generation", start=50, finishReason="stop")
+    assert session_of(span("root"), answer, title).metadata["mastra"]["finish_reason"] == "length"
+
+
+def test_a_workflow_has_the_finish_reason_of_its_last_agent():
+    spans = [span("root", kind="workflow_run")]
+    for name, end in (("length", 90), ("stop", 10)):
+        spans += [span(name, "root", end=end), model(f"g-{name}", name, "generation", finishReason=name)]
+    assert session_of(*spans).metadata["mastra"]["finish_reason"] == "length"
+
+
+def test_a_worker_gets_nodes_by_their_start_but_never_before_their_parent(monkeypatch):
+    spans = span("root"), span("a", "root", start=1), span("late", "a", start=9), span("b", "root", start=2)
+    spans += (span("skewed", "b", start=-1),)
+    assert ids(session_of(*spans).nodes) == ["root", "a", "late", "b", "skewed"]
+    monkeypatch.setenv("KITARU_TASK_ID", "task")
+    monkeypatch.setenv("MASTRA_IMPORT_SECONDS", "86400")
+    assert ids(session_of(*spans).nodes) == ["root", "a", "b", "skewed", "late"]

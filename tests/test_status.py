@@ -3,6 +3,7 @@ import pytest
 from builders import model, nodes_of, resumption, session_of, span
 
 TRIPPED = "A tripwire stopped the run: rude"
+FILTERED = "The provider's content filter stopped the answer"
 OPEN = span("root", end=None)
 ANSWERED = span("root", output={"text": "Hi", "files": []})
 DURABLE = span("root", output={"text": ""})
@@ -29,7 +30,21 @@ FAILURES = {
     "error": ([span("root", error={"message": "boom", "stack": "Error\n at f"})], "boom\nError\n at f"),
     "error without a message": ([span("root", error={})], "Mastra recorded an error without a message"),
     "abort": ([span("root", output={"status": "aborted"})], "The run was aborted"),
-    "outcome alone": ([span("root", outcome="abort")], "The run was aborted"),
+    "outcome abort": ([span("root", outcome="abort")], "The run was aborted"),
+    "outcome interrupted": ([span("root", outcome="interrupted")], "The run was aborted"),
+    "outcome error": ([span("root", outcome="error")], "The run failed"),
+    "outcome blocked": ([span("root", outcome="blocked")], "A tripwire stopped the run"),
+    "interrupted and never recovered": ([span("root", output={"status": "interrupted"})], "The run was interrupted"),
+    "content filter": ([ANSWERED, model("g", "root", "generation", finishReason="content-filter")], FILTERED),
+    "content filter on LibSQL": (
+        [span("root", outcome="blocked"), model("g", "root", "generation", finishReason="content-filter")],
+        FILTERED,
+    ),
+    "content filter without generations": (
+        [ANSWERED, model("s", "root", "step", finishReason="content-filter")],
+        FILTERED,
+    ),
+    "failed workflow": ([workflow("failed")], "The workflow failed"),
     "model error in an open run": (
         [OPEN, model("g", "root", "generation", finishReason="error")],
         "The model call failed",
@@ -78,6 +93,11 @@ SUCCESSES = {
     "a processor error that a durable agent outlived": [DURABLE, throwing("output processor: guard")],
     "a processor error under a good outcome": [span("root", outcome="success"), throwing("output processor: guard")],
     "a retried tripwire without steps": [ANSWERED, verdict(1, tripwire="vague"), verdict(2)],
+    "a limit": [span("root", outcome="limit"), model("g", "root", "generation", finishReason="length")],
+    "a recovered run": [
+        span("root", outcome="interrupted", output={"status": "interrupted"}),
+        span("again", "root", start=1, name="support (recovered)"),
+    ],
     "a failed title": [
         span("root"),
         model("g", "root", "generation", finishReason="stop"),
@@ -94,7 +114,8 @@ UNFINISHED = {
     "open": [OPEN],
     "awaiting approval": [span("root", output={"status": "suspended"})],
     "awaiting approval with hidden output": [span("root"), model("g", "root", "generation", finishReason="suspended")],
-    "suspended workflow": [workflow("suspended")],
+    "suspended by its outcome alone": [span("root", outcome="suspend")],
+    **{f"{state} workflow": [workflow(state)] for state in ("suspended", "paused", "waiting")},
     "suspended again": [span("root"), resumption("again", "root", output={"status": "suspended"})],
 }
 
@@ -129,7 +150,40 @@ def test_a_node_has_the_status_of_its_own_span():
         "root": ("completed", None),
         "again": ("completed", None),
         "open": ("in_progress", None),
-        "rejected": ("completed", None),
+        "rejected": ("failed", "The tool call failed"),
         "threw": ("failed", "boom"),
     }
     assert nodes["threw"].metadata["mastra"]["error"] == {"message": "boom", "stack": "at f"}
+
+
+def test_a_call_that_only_its_finish_reason_marks_fails_with_the_runs_error():
+    good = model("s0", "g", "step", finishReason="tool-calls"), model("good", "s0", "inference")
+    bad = model("s1", "g", "step", finishReason="error"), model("bad", "s1", "inference", finishReason="error")
+    generation = model("g", "root", "generation", finishReason="error")
+    nodes = nodes_of(span("root", error={"message": "401"}), generation, *good, *bad)
+    assert (nodes["good"].status, nodes["bad"].status, nodes["bad"].error) == ("completed", "failed", "401")
+
+
+CUT_OFF = "The tool was cut off before it returned"
+FAILED_STEP, ABORTED_RUN = {"error": {"message": "timeout"}}, {"output": {"status": "aborted"}}
+
+
+@pytest.mark.parametrize(
+    ("root", "step", "tool", "error"),
+    [
+        ({}, {}, {"attributes": {"success": False}, "output": {"message": "Bad input"}}, "Bad input"),
+        ({}, {}, {"outcome": "interrupted"}, CUT_OFF),
+        ({}, FAILED_STEP, {}, CUT_OFF),
+        (ABORTED_RUN, {}, {}, CUT_OFF),
+        (ABORTED_RUN, {"attributes": {"finishReason": "tool-calls"}}, {}, None),
+        ({}, {}, {}, None),
+        ({}, FAILED_STEP, {"output": 0}, None),
+        ({}, FAILED_STEP, {"attributes": {"success": True}}, None),
+        ({}, FAILED_STEP, {"spanType": "client_tool_call"}, None),
+        ({}, {}, {"attributes": {"success": True}, "output": {"error": True, "success": False}}, None),
+    ],
+)
+def test_a_tool_fails_if_it_was_rejected_or_cut_off(root, step, tool, error):
+    spans = span("root") | root, model("g", "root", "generation"), model("step", "g", "step") | step
+    node = nodes_of(*spans, span("tool", "step", "tool_call") | tool)["tool"]
+    assert (node.status, node.error) == ("failed" if error else "completed", error)

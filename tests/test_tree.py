@@ -1,6 +1,18 @@
 import pytest
 
-from builders import REATTACH, error_of, ids, model, nodes_of, resumption, run_import, session_of, span, trace
+from builders import (
+    HISTORY_ONLY,
+    REATTACH,
+    error_of,
+    ids,
+    model,
+    nodes_of,
+    resumption,
+    run_import,
+    session_of,
+    span,
+    trace,
+)
 
 
 def parents(*spans, params=None):
@@ -47,7 +59,7 @@ def test_a_parentless_span_beside_two_roots_joins_its_own_run():
 @pytest.mark.parametrize(
     ("spans", "named"),
     [
-        ([model("g", "gone", "generation")], "no root"),
+        ([span("step", "gone", "workflow_step")], "no root"),
         ([span("a", kind="generic"), span("b", kind="generic")], "no root"),
         ([span("a", "a")], "cycle"),
         ([span("root"), span("a", "b"), span("b", "a")], "cycle"),
@@ -130,3 +142,68 @@ def test_a_run_that_only_inherits_the_resumed_mark_is_a_new_sub_agent_call():
         resumption("after", "step"),
     )
     assert nodes["before"].node_type == nodes["after"].node_type == "subagent_call"
+
+
+def test_an_adopted_span_takes_its_place_in_time_among_its_siblings():
+    spans = span("root"), span("late", "root", "generic", start=9), span("early", "gone", "generic", start=1)
+    assert ids(session_of(*spans, params=REATTACH).nodes) == ["root", "early", "late"]
+
+
+def test_an_orphaned_generation_goes_under_a_run_and_never_under_another_generation():
+    spans = span("root"), model("g", "root", "generation"), model("title", "gone", "generation", start=1)
+    assert parents(*spans, params=REATTACH)["title"] == "root"
+
+
+def test_a_recovery_joins_its_run_and_a_run_that_inherits_its_mark_does_not():
+    mark = {"metadata": {"recovered": True}}
+    spans = span("first"), span("again", "first", start=1, output="Done", **mark)
+    spans += span("tool", "again", "tool_call", start=2, **mark), span("sub", "tool", start=3, **mark)
+    session = session_of(*spans)
+    assert (session.outputs, [node.node_type for node in session.nodes]) == (
+        "Done",
+        ["span", "span", "tool_call", "subagent_call"],
+    )
+
+
+LOST_RUN = span("recall", "run", "processor_run"), model("g", "run", "generation", start=1, finishReason="error")
+
+
+def test_a_trace_that_lost_its_run_fails_and_names_the_parameter():
+    assert "missing_parents" in error_of(*LOST_RUN)
+
+
+def test_with_reattach_the_generation_stands_in_for_a_lost_run():
+    session = session_of(*LOST_RUN, params=REATTACH | HISTORY_ONLY)
+    assert (ids(session.nodes), session.status) == (["g", "recall"], "failed")
+    assert session.metadata["mastra_replay_state"] == "ineligible"
+    assert "its run 'run' is absent" in session.metadata["mastra"]["warnings"][-1]
+
+
+def agent(name, root_type, root_id):
+    return span(name, "outside", entityType="agent", entityId=name, rootEntityType=root_type, rootEntityId=root_id)
+
+
+@pytest.mark.parametrize("params", [{}, REATTACH])
+def test_a_run_that_names_an_absent_root_is_a_fragment(params):
+    assert "a fragment of 'trip'" in error_of(agent("support", "workflow_run", "trip"), params=params)
+
+
+def test_a_run_that_names_a_present_root_is_its_orphan_and_no_second_session():
+    spans = agent("support", "agent", "support"), agent("billing", "agent", "support")
+    assert "missing_parents" in error_of(*spans)
+    assert parents(*spans, params=REATTACH) == {"support": None, "billing": "support"}
+
+
+@pytest.mark.parametrize("parent", [None, "root", "outside"])
+def test_a_scorer_in_the_trace_that_it_judges_is_no_part_of_the_work(parent):
+    scorer = span("scorer", parent, "scorer_run", start=1, metadata={"targetTraceId": "t"})
+    judge = span("judge", "scorer", start=1, end=None), model("call", "judge", "inference", 50_000, 9, start=1)
+    session = session_of(span("root"), scorer, *judge)
+    assert {(node.node_type, node.tokens, node.cost) for node in session.nodes} == {("span", None, None)}
+    assert not {"a span is unfinished", "a span was reattached"} & set(session.metadata["mastra"]["replay"]["reasons"])
+
+
+def test_a_scorer_of_another_trace_keeps_its_calls():
+    scorer = span("scorer", kind="scorer_run", metadata={"targetTraceId": "other"})
+    call = nodes_of(scorer, model("call", "scorer", "inference", 7))["call"]
+    assert (call.node_type, call.tokens.input_tokens) == ("llm_call", 7)

@@ -86,22 +86,111 @@ def resumed(first_total, suspended_call, second_total, repeat=20):
         pytest.param(resumed(None, None, 70), {"a": 10, "repeat": 20, "c": 40}, id="cumulative"),
         pytest.param(resumed(None, None, 70, repeat=None), {"a": 10, "h": 20, "c": 40}, id="cumulative, declined"),
         pytest.param(resumed(None, None, None), {"a": 10, "repeat": 20, "c": 40}, id="cumulative, aborted"),
-        pytest.param(resumed(30, 20, 40), {"a": 10, "b": 20, "c": 40}, id="own"),
-        pytest.param(resumed(30, 20, None), {"a": 10, "b": 20, "c": 40}, id="own, still open"),
+        pytest.param(resumed(30, 20, 40), {"a": 10, "repeat": 20, "c": 40}, id="own"),
+        pytest.param(resumed(30, 20, None), {"a": 10, "repeat": 20, "c": 40}, id="own, still open"),
     ],
 )
 def test_a_resumed_run_counts_each_call_once(spans, expected):
     assert tokens(*spans) == expected
 
 
+def calls(*spans):
+    return [name for name, node in nodes_of(ROOT, *spans).items() if node.node_type == "llm_call"]
+
+
+@pytest.mark.parametrize("spans", [resumed(None, None, 70), resumed(30, 20, 40)], ids=["cumulative", "own"])
+def test_of_an_approved_calls_two_records_the_one_with_the_answer_is_the_call(spans):
+    assert calls(*spans) == ["a", "repeat", "c"]
+
+
+def test_a_declined_call_has_no_second_record_and_stays_a_call():
+    assert calls(*resumed(None, None, 70, repeat=None)) == ["a", "b", "c"]
+
+
+def test_a_step_with_a_message_id_is_a_new_call_even_if_it_used_as_much_as_the_suspended_one():
+    first = generation(20), *call("a", "g", 20, messageId="m")
+    second = resumption("again", "root"), generation(20, name="h", parent="again"), *call("b", "h", 20, messageId="n")
+    assert tokens(*first, *second) == {"a": 20, "b": 20}
+
+
+def test_a_step_that_used_another_amount_is_no_repeat():
+    assert tokens(*resumed(30, 20, 61, repeat=21)) == {"a": 10, "b": 20, "repeat": 21, "c": 40}
+
+
+def test_a_repeat_is_found_past_a_segment_that_only_ran_a_tool():
+    first = generation(20), *call("a", "g", 20, messageId="m")
+    second = resumption("second", "root"), generation(name="h", parent="second")
+    third = resumption("third", "root", start=300), generation(5, name="i", parent="third"), *call("repeat", "i", 20)
+    assert tokens(*first, *second, *third) == {"repeat": 20, "i": 5}
+
+
+def test_an_approved_call_is_one_call_where_the_provider_reports_no_usage():
+    again = resumption("again", "root"), *call("repeat", "again", finishReason="tool-calls")
+    assert calls(*call("a", "root", messageId="m"), *again) == ["repeat"]
+
+
+@pytest.mark.parametrize(("tool_start", "expected"), [(200, ["b"]), (202, ["a", "b"])], ids=["approved", "declined"])
+def test_without_steps_and_counts_a_repeat_is_known_by_the_tool_that_ran_before_it(tool_start, expected):
+    again = resumption("again", "root"), span("tool", "again", "tool_call", tool_start, 300)
+    assert (
+        calls(model("a", "root", "inference"), *again, model("b", "again", "inference", 20, None, 201, 300)) == expected
+    )
+
+
+@pytest.mark.parametrize("start", [{"input": []}, {"name": "support (resumed)"}], ids=["core 1.10", "marked"])
+@pytest.mark.parametrize(
+    ("count", "expected", "cost"),
+    [(70, {"repeat": 20, "c": 40}, None), (60, {"repeat": 20, "c": 40}, "1"), (40, {"c": 40}, "1")],
+    ids=["cumulative", "nothing finished before", "own"],
+)
+def test_a_resumption_in_a_new_trace_counts_only_what_the_first_trace_does_not(start, count, expected, cost):
+    spans = generation(count, 1), *call("repeat", "g", 20), *call("c", "g", 40, start=1, messageId="m")
+    nodes = session_of(span("root") | start, *spans).nodes
+    assert {node.external_id: node.tokens.input_tokens for node in nodes if node.tokens} == expected
+    assert next((str(node.cost) for node in nodes if node.cost), None) == cost
+
+
+def test_a_durable_agent_that_another_process_resumed_counts_its_own_steps():
+    empty = span("root", input=[], end=None), model("g", "root", "generation", end=None)
+    again = resumption("again", None), generation(70, name="h", parent="again"), *call("c", "h", 40, messageId="m")
+    assert total(session_of(*empty, *again)) == 40
+
+
+def test_a_total_is_kept_where_the_first_segment_is_here_but_its_open_step_was_never_stored():
+    again = resumption("again", "gone"), generation(60, name="h", parent="again"), *call("c", "h", 40, messageId="m")
+    assert total(session_of(span("root", input="Hi"), generation(), *again)) == 60
+
+
+def cache(parent, hit, step=0):
+    fields = {"input": {"stepNumber": step}, "output": {"shortCircuited": hit}}
+    return span(f"cache {parent} {step}", parent, "processor_run", **fields)
+
+
+def test_a_cache_hit_is_no_call_and_its_generation_loses_its_tokens_and_cost():
+    spans = generation(30, 1), *call("hit", "g", 10), *call("miss", "g", 20, start=1)
+    spans += cache("hit step", True), cache("miss step", False)
+    assert (calls(*spans), tokens(*spans), costs(*spans)) == (["miss"], {"miss": 20}, {})
+
+
+def test_without_steps_a_cache_hit_is_found_by_its_number():
+    inferences = [model(f"call {number}", "g", "inference", 10 + number, stepIndex=number) for number in (0, 1)]
+    assert tokens(generation(21), *inferences, cache("g", False), cache("g", True, step=1)) == {"call 0": 10}
+
+
+def test_a_classifier_counts_on_its_own_and_an_embedding_does_not():
+    usage = {"attributes": {"usage": {"inputTokens": 7}}}
+    spans = span("classifier", "root", "classifier_evaluation", **usage), span("rag", "root", "rag_embedding", **usage)
+    assert tokens(generation(10), *spans) == {"g": 10, "classifier": 7}
+
+
 def test_a_repeated_step_counts_once_where_generations_were_excluded():
     spans = *call("a", "root", 20, messageId="m"), resumption("again", "root"), *call("repeat", "again", 20)
-    assert tokens(*spans) == {"a": 20}
+    assert tokens(*spans) == {"repeat": 20}
 
 
 def test_a_repeated_call_counts_once_where_steps_were_excluded_too():
     calls = [model(name, parent, "inference", 20) for name, parent in (("a", "root"), ("repeat", "again"))]
-    assert tokens(resumption("again", "root"), *calls) == {"a": 20}
+    assert tokens(resumption("again", "root"), *calls) == {"repeat": 20}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +222,18 @@ def test_otherwise_the_sum_stands_on_the_root():
 @pytest.mark.parametrize("gap", [generation(5, name="h"), span("p", "root", attributes={"internalUsage": {}})])
 def test_a_partial_cost_stays_where_it_is(gap):
     assert costs(*TWO_CALLS, gap) == {"g": "0.1"}
+
+
+@pytest.mark.parametrize(
+    "free",
+    [
+        [model("h", "root", "generation", finishReason="error")],
+        [generation(5, 1, "h"), *call("hit", "h", 5), cache("hit step", True)],
+    ],
+    ids=["failed", "cached"],
+)
+def test_a_generation_that_used_nothing_leaves_no_gap_in_the_sum(free):
+    assert costs(*TWO_CALLS, *free) == {"root": "0.1"}
 
 
 def test_a_sum_is_exact_whatever_the_callers_decimal_context():

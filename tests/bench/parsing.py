@@ -21,11 +21,11 @@ def shapes(folder):
     threads = inputs.write(folder / "threads.json", inputs.copies(inputs.recorded(["traces"])), 25)
     small = folder / "small.json"
     small.write_text(inputs.compact(inputs.recorded(["traces"])[1]), encoding="utf-8")
-    yield "Bulk export, 25 MB", 5, 0.25, bulk("bulk.json", 25), {}, 1
+    yield "Bulk export, 25 MB", 3, 0.25, bulk("bulk.json", 25), {}, 1
     yield "The same as JSON Lines", 3, 0.25, bulk("bulk.jsonl", 25), {}, 1
-    yield "Bulk export, 60 MB", 5, 0.25, bulk("bulk.json", 60), {}, 1
-    yield "Emoji and CJK, 25 MB", 3, 0.5, bulk("bulk.json", 25, inputs.with_wide_text), {}, 1
-    yield "Emoji and CJK, 60 MB", 3, 0.5, bulk("bulk.json", 60, inputs.with_wide_text), {}, 1
+    yield "Bulk export, 60 MB", 3, 0.25, bulk("bulk.json", 60), {}, 1
+    yield "Emoji and CJK, 25 MB", 3, 0.25, bulk("bulk.json", 25, inputs.with_wide_text), {}, 1
+    yield "Emoji and CJK, 60 MB", 3, 0.25, bulk("bulk.json", 60, inputs.with_wide_text), {}, 1
     yield "Long prompts, 25 MB", 3, 0.25, bulk("bulk.json", 25, inputs.with_long_prompts), {}, 1
     yield "History-only, 25 MB", 3, 0.25, threads, {"replay_context": "history-only"}, 1
     yield "One trace of 10,000 spans", 3, 1, inputs.write_one_large_trace(folder / "large.json", 10_000), {}, 1

@@ -1,4 +1,4 @@
-"""Seeded damage to the recorded fixtures. Set MUTATION_SEEDS=FIRST:LAST for a longer run."""
+"""Seeded damage to the recorded fixtures. Set FUZZ_SEEDS=FIRST:LAST for a longer run."""
 
 import json
 import os
@@ -7,12 +7,13 @@ import re
 
 import pytest
 
-from builders import FIXTURES, HISTORY_ONLY, REATTACH, dumps, ids, nested, recorded, run_import
+from builders import FIXTURES, HISTORY_ONLY, REATTACH, ROOT, dumps, ids, nested, recorded, run_import
 from importer import InvalidImport, parse
 
-each_seed = pytest.mark.parametrize("seed", range(*map(int, os.environ.get("MUTATION_SEEDS", "0:20").split(":"))))
+each_seed = pytest.mark.parametrize("seed", range(*map(int, os.environ.get("FUZZ_SEEDS", "0:20").split(":"))))
 ROUNDS = 25
-TRACES = [json.dumps(each) for path in FIXTURES for each in recorded(path)]
+WITH_ROWS = sorted(path for path in ROOT.glob("fixtures/app-*/*.json") if path.name != "expected.json")
+TRACES = [json.dumps(each) for path in FIXTURES + WITH_ROWS for each in recorded(path)]
 PARAMS = HISTORY_ONLY | REATTACH
 ODD_VALUES = [
     *(None, True, 0, -1, 1.5, 2**70, float("nan"), float("inf"), "", " ", "x" * 3000, "\0", "\ud800", "[REDACTED]"),
