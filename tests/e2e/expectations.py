@@ -15,6 +15,24 @@ def recorded(version):
     return json.loads((FIXTURES / version / "expected.json").read_bytes())
 
 
+def trace_ids(runs):
+    return [run["trace_id"] for run in runs]
+
+
+def billed(run):
+    """Return a run of the app as its provider saw it, to compare with `summary`."""
+    calls = run["answered_calls"]
+    tokens = {counter: sum(call[counter] for call in calls) for counter in ("input_tokens", "output_tokens")}
+    return {"id": run["trace_id"], "status": run["status"], "calls": len(calls), "tools": len(run["tools"])} | tokens
+
+
+def summary(session):
+    """Return what Kitaru's server says of a session."""
+    tokens = {counter: session["tokens"][counter] for counter in ("input_tokens", "output_tokens")}
+    calls = {"calls": session["llm_call_count"], "tools": session["tool_call_count"]}
+    return {"id": session["external_id"], "status": session["status"]} | calls | tokens
+
+
 def parsed_content(payload, params=None):
     """Return the content of each session that `parse` yields, by external id."""
     sessions = (item for item in parse(payload, params) if isinstance(item, ImportedSession))

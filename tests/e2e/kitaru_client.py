@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-import httpx
+from processes import HTTP
 
 COMMAND_SECONDS = 900  # Longer than Kitaru lets a task run.
 
@@ -54,8 +54,7 @@ class KitaruClient:
         return self.env["KITARU_API_URL"]
 
     def request(self, method, path, **options):
-        response = httpx.request(method, f"{self.url}/api/v1{path}", trust_env=False, timeout=60, **options)
-        return response.raise_for_status().json()
+        return HTTP.request(method, f"{self.url}/api/v1{path}", **options).raise_for_status().json()
 
     def find(self, path, name, value):
         """Return every item of a listing whose field of this name has this value."""
@@ -72,6 +71,9 @@ class KitaruClient:
         (found,) = self.find("/agents", "name", agent)
         imported = (each for each in self.find("/sessions", "agent_id", found["id"]) if each["origin"] == "imported")
         return sorted(imported, key=lambda session: (datetime.fromisoformat(session["started_at"]), session["number"]))
+
+    def evaluations(self, session):
+        return self.find("/evaluations", "session_id", session["id"])
 
     def full_sessions(self, agent):
         """Like `sessions`, with payloads and `nodes`."""

@@ -7,8 +7,12 @@ import subprocess
 import time
 from contextlib import ExitStack
 
+import httpx
+
 HOST = "127.0.0.1"
 START_SECONDS, STOP_SECONDS = 300, 15
+# A connection that is kept alive may be closed by its server just as it is used again.
+HTTP = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def free_port():

@@ -1,6 +1,7 @@
 """Read commands out of README.md, so that the tests run what users are told to run."""
 
 import re
+import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -12,8 +13,19 @@ def blocks(language):
 
 def command(*phrases):
     """Return the one shell command that holds all these phrases."""
-    lines = re.sub(r" *\\\n *", " ", "".join(blocks("sh"))).splitlines()
+    commands = "".join(block for block in blocks("sh") if not block.startswith("#!"))
+    lines = re.sub(r" *\\\n *", " ", commands).splitlines()
     return _only(lines, phrases)
+
+
+def with_option(command, option, value):
+    """Return the command with this value for an option, whether or not it had one."""
+    without = re.sub(rf" {option} ('[^']*'|\S+)", "", command)
+    return f"{without} {option} {shlex.quote(value)}"
+
+
+def nightly_recipe():
+    return _only(blocks("sh"), ["#!/bin/sh"])
 
 
 def connection_schema():

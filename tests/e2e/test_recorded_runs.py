@@ -9,7 +9,7 @@ from expectations import FIXTURES, content, parsed_content, recorded
 
 from builders import COUNTERS
 
-VERSIONS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
+VERSIONS = sorted(path.parent.name for path in FIXTURES.glob("1.*/expected.json"))
 SCENARIOS = [(version, name) for version in VERSIONS for name in recorded(version)]
 
 
@@ -59,7 +59,7 @@ def verdicts(kitaru, stored):
     evaluators = ["--evaluator", "kitaru/cost@latest", "--evaluator", "kitaru/resource-budget@latest"]
     budget = 'kitaru/resource-budget@latest={"max_cost": 1, "max_total_tokens": 1000}'
     kitaru.cli("session", "evaluate", session["id"], *evaluators, "--evaluator-params", budget, "--wait")
-    return {each["name"]: each for each in kitaru.find("/evaluations", "session_id", session["id"])}
+    return {each["name"]: each for each in kitaru.evaluations(session)}
 
 
 def test_the_cost_evaluator_gives_the_total_of_a_multi_step_run(verdicts):
