@@ -2797,6 +2797,10 @@ class _Transient(Exception):
         self.retry_after = retry_after  # Set, if only to 0, where the server asked its clients to slow down.
 
 
+class _KeptFailing(_Fault):
+    """A request used up its tries while the server answered others."""
+
+
 class _Response(NamedTuple):
     status: int
     body: bytes
@@ -2808,6 +2812,7 @@ class _Http:
 
     def __init__(self, base: str, headers: dict[str, str], deadline: float) -> None:
         self.base = base
+        self.has_answered = False  # Set by the caller once an answer shows that this is the right server.
         self._headers, self._deadline = headers, deadline
         self._opener = _same_origin_opener(base)
         self._clock_offset = 0.0  # From our clock to the server's.
@@ -2843,12 +2848,13 @@ class _Http:
         self.wait(0)
         while (pause := self._paused_until - time.monotonic()) > 0:
             self.wait(pause)
+        deadline = min(time.monotonic() + _REQUEST_SECONDS, self._deadline)
         try:
-            return self._exchange(path, min(time.monotonic() + _REQUEST_SECONDS, self._deadline))
+            return _run_until(deadline, lambda: self._exchange(path, deadline))
         except (OSError, HTTPException, ValueError, OverflowError) as error:
             raise _Transient(f"no answer from {self.base} ({_quote(str(error))})") from None
 
-    def persist(self, attempt: Callable[[], _T], others_succeed: Callable[[], bool], is_patient: bool) -> _T:
+    def persist(self, attempt: Callable[[], _T], others_succeed: Callable[[], bool]) -> _T:
         """Repeat `attempt` until it works. Raise `_Fault` if it alone fails, and `_Stop` if an outage lasts."""
         own_delays = iter(_RETRY_DELAYS)
         shared_delays = chain(_RETRY_DELAYS, repeat(_RETRY_DELAYS[-1]))
@@ -2858,21 +2864,21 @@ class _Http:
                 result = attempt()
             except _Transient as fault:
                 if fault.retry_after is not None or not others_succeed():
-                    self._pause_all(fault, next(shared_delays), began, is_patient)
+                    self._pause_all(fault, next(shared_delays), began)
                 elif delay := next(own_delays, None):
                     self._outage_began = None
                     self.wait(delay)
                 else:
-                    raise _Fault(f"{fault}; see the server's log, and try again later") from None
+                    raise _KeptFailing(f"{fault}; see the server's log, and try again later") from None
             else:
                 self._outage_began = None
                 return result
 
-    def _pause_all(self, fault: _Transient, delay: float, began: float, is_patient: bool) -> None:
+    def _pause_all(self, fault: _Transient, delay: float, began: float) -> None:
         now = time.monotonic()
         outage_began = self._outage_began = self._outage_began or began
         if fault.retry_after is None:
-            patience = _PATIENCE_SECONDS if is_patient else _FIRST_PATIENCE_SECONDS
+            patience = _PATIENCE_SECONDS if self.has_answered else _FIRST_PATIENCE_SECONDS
             if now - outage_began > patience:
                 raise self.stop(_BadConnection(f"{fault}; check the address and the server"))
         elif began - outage_began + fault.retry_after > _PATIENCE_SECONDS:
@@ -2884,9 +2890,8 @@ class _Http:
         from urllib.error import HTTPError
         from urllib.request import Request
 
-        timeout = min(_SILENCE_SECONDS, max(deadline - time.monotonic(), 0.001))
         try:
-            response = self._opener.open(Request(self.base + path, headers=self._headers), timeout=timeout)
+            response = self._opener.open(Request(self.base + path, headers=self._headers), timeout=_SILENCE_SECONDS)
         except HTTPError as error:
             response = error
         self._set_clock(_http_date(response.headers.get("Date")))
@@ -2910,6 +2915,24 @@ class _Http:
             return float(header)
         date = _http_date(header)
         return max((date - self.now()).total_seconds(), 0) if date else None
+
+
+def _run_until(deadline: float, work: Callable[[], _T]) -> _T:
+    """A socket's timeout covers neither a name's lookup nor headers that drip, so wait for a thread instead."""
+    from concurrent.futures import Future, wait
+
+    result: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([result], timeout=max(deadline - time.monotonic(), 0)).done:
+        raise TimeoutError("timed out")
+    return result.result()
 
 
 def _http_date(header: str | None) -> datetime | None:
@@ -2965,6 +2988,10 @@ class _NoRoute(_Fault):
     """The server or its store has no such route."""
 
 
+class _NotMastra(_NoRoute):
+    """The same, in words that may also be a proxy's while Mastra restarts."""
+
+
 class _Page(NamedTuple):
     rows: list[_Json]
     has_more: bool
@@ -2976,6 +3003,7 @@ class _Listed(NamedTuple):
 
     started: datetime
     row: _Json | None
+    is_branch: bool = False  # It may lie at any depth.
 
 
 def _zoned_time(text: Any) -> datetime | None:
@@ -2996,7 +3024,6 @@ class _Mastra:
     def __init__(self, connection: Mapping[str, str], deadline: float) -> None:
         self.http: Final = _Http(_base_address(connection), _headers(connection), deadline)
         self.project: Final = connection.get("MASTRA_PROJECT_ID", "").strip()
-        self.has_answered = False  # From then on, a fault on one trace says nothing about the others.
         self._token = connection.get("MASTRA_API_TOKEN", "").strip()
         self._last_good_path = "/traces?page=0&perPage=1"
         self._has_route: dict[str, bool] = {}
@@ -3026,8 +3053,9 @@ class _Mastra:
     def branches(self, filters: _Json, since: datetime, until: datetime) -> Iterator[_Listed]:
         """List runs at any depth, or nothing if the store cannot."""
         listing = self._list_by_time("/branches", "branches", filters, since, until)
-        yield from self._if_routed("branches", lambda: list(islice(listing, 1))) or ()
-        yield from listing
+        first = self._if_routed("branches", lambda: list(islice(listing, 1)))
+        if first is not None:
+            yield from (each._replace(is_branch=True) for each in chain(first, listing))
 
     def _if_routed(self, route: str, read: Callable[[], _T]) -> _T | None:
         """Let one request find out whether the store has a route, and never ask a store that lacks it again."""
@@ -3051,7 +3079,10 @@ class _Mastra:
         while cursor < until:
             pages = self._pages(route, key, filters | _OLDEST_FIRST | _between(cursor, until), _PAGE_SIZE)
             page = next(page for page in pages if page.rows or not page.has_more)
-            listed = sorted(map(self._listed, page.rows), key=attrgetter("started"))
+            served = [self._listed(row) for row in page.rows]
+            if page.has_more and served[0].started > served[-1].started:  # Newest first, so the rest would be skipped.
+                raise self._not_paging()
+            listed = sorted(served, key=attrgetter("started"))
             yield from (each for each in listed if since <= each.started < until)  # Mastra includes both ends.
             if not page.has_more:
                 return
@@ -3125,13 +3156,22 @@ class _Mastra:
 
     def _get(self, path: str) -> _Json:
         """Return a route's JSON. Raise `_Fault` if this request failed, and `_Stop` if every one would."""
-        return self.http.persist(lambda: self._try(path), self._still_answers, is_patient=self.has_answered)
+
+        def attempt() -> _Json:
+            try:
+                return self._try(path)
+            except _NotMastra as fault:
+                if self._still_answers():
+                    raise
+                raise _Transient(str(fault).partition(";")[0]) from None
+
+        return self.http.persist(attempt, self._still_answers)
 
     def _still_answers(self) -> bool:
         """Tell an outage from a fault of one trace, by repeating the last request that worked."""
         try:
             self._try(self._last_good_path)
-        except _Transient:
+        except (_Transient, _NotMastra):
             return False
         except _Fault:
             pass
@@ -3142,18 +3182,18 @@ class _Mastra:
         value = _json_or_none(response.body)
         if response.status != 200 or type(value) is not dict:
             raise self._explain(path, response, value)
-        self.has_answered, self._last_good_path = True, path
+        self.http.has_answered, self._last_good_path = True, path
         return value
 
     def _explain(self, path: str, response: _Response, value: Any) -> Exception:
         status = response.status
         said = _error_message(value.get("error") or value) if type(value) is dict else ""
         answer = f"{self.http.base} answered HTTP {status}" + (f" ({self._quote_safely(said)})" if said else "")
-        if status == 401 or (status == 403 and not self.has_answered):
+        if status == 401 or (status == 403 and not self.http.has_answered):
             remedy = "set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)"
             return self.http.stop(_BadConnection(f"{answer}; {remedy}"))
         if status == 501 or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
-            return self._no_route(f"{answer}; configure Mastra with a storage that supports observability")
+            return self._or_bad_connection(_NoRoute(f"{answer}; give Mastra a storage that supports observability"))
         if status == 429:
             return _Transient(answer, response.retry_after or 0)
         if status in _TRANSIENT_STATUSES:
@@ -3166,14 +3206,15 @@ class _Mastra:
             )
         if status in (200, 404):
             remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
-            return self._no_route(f"{answer} but is not Mastra's API; {remedy}")
+            return self._or_bad_connection(_NotMastra(f"{answer} but is not Mastra's API; {remedy}"))
         if 300 <= status < 400:
             problem = f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address"
-            return _Fault(problem) if self.has_answered else _BadConnection(problem)
+            return self._or_bad_connection(_Fault(problem))
         return _Fault(f"{answer}; see the server's log")
 
-    def _no_route(self, problem: str) -> Exception:
-        return _NoRoute(problem) if self.has_answered else _BadConnection(problem)
+    def _or_bad_connection(self, fault: _Fault) -> Exception:
+        """Only once the server has answered does a fault of one request say nothing about the others."""
+        return fault if self.http.has_answered else _BadConnection(str(fault))
 
     def _quote_safely(self, text: str) -> str:
         """Quote the other side, which might echo the token."""
@@ -3216,7 +3257,9 @@ def _listing_identity(row: _Json) -> str:
 _DEFAULT_CONCURRENCY, _MAX_CONCURRENCY = 4, 64
 _DEFAULT_SETTLE, _MAX_SETTLE = 60, 86_400
 _OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one holds back its trace only this long.
+_MOST_FAILURES_IN_A_ROW = 20  # Past this no others arrive, so it is an outage.
 _SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
+_CLOCK_SLACK = timedelta(seconds=2)  # A span from further in the future makes no wait longer.
 _ABANDONED_AFTER = timedelta(days=30)
 _AGO_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
 _ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
@@ -3286,9 +3329,21 @@ class _Unsettled(NamedTuple):
 
 
 class _Failed(NamedTuple):
-    wanted: _Wanted | None  # None for a tie that could not be listed.
+    wanted: _Wanted
     error: str
-    is_gone: bool = False
+    cause: type[_Fault] = _Fault
+
+
+class _Nested(NamedTuple):
+    """A run that might have been a root is none, so its trace is not in the selection."""
+
+    wanted: _Wanted
+
+
+class _Unlisted(NamedTuple):
+    """More traces started at one instant than could be listed."""
+
+    error: str
 
 
 class _Stopped(NamedTuple):
@@ -3297,7 +3352,8 @@ class _Stopped(NamedTuple):
     error: str
 
 
-_Outcome = _Delivered | _Waiting | _Failed | _Stopped
+_Taken = _Delivered | _Waiting | _Unsettled | _Failed | _Nested
+_Outcome = _Delivered | _Waiting | _Failed | _Nested | _Unlisted | _Stopped
 
 
 class _Progress(NamedTuple):
@@ -3307,6 +3363,7 @@ class _Progress(NamedTuple):
     last_active: datetime
     unfinished: str | None  # The state of a trace that has not come to an end.
     has_open_span: bool
+    root_ids: list[str]
     trees: list[_Tree]
 
 
@@ -3317,7 +3374,7 @@ def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
     waiting traces, and one for each trace that failed. They come last and in that order, as Kitaru lists only 20.
     `InvalidImport` is raised for a bad query or connection, before any payload.
     """
-    stopped, waiting, failed = [], [], []
+    general, waiting, failed = [], [], []
     for outcome in _Fetch(_check_query(query), _Mastra(os.environ, _task_deadline())).outcomes():
         if isinstance(outcome, _Delivered):
             yield outcome.payload
@@ -3325,9 +3382,9 @@ def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
             waiting.append(outcome)
         elif isinstance(outcome, _Failed):
             failed.append(_fetch_error(outcome.error, outcome.wanted))
-        else:
-            stopped.append(_fetch_error(outcome.error))
-    yield from stopped
+        elif isinstance(outcome, _Unlisted | _Stopped):
+            general.append(_fetch_error(outcome.error))
+    yield from reversed(general)
     if waiting:
         yield _fetch_error(_about_waiting(waiting), waiting[0].wanted if len(waiting) == 1 else None)
     yield from failed
@@ -3387,6 +3444,68 @@ def _list_filters(query: _Json) -> _Json:
     return filters
 
 
+class _Window:
+    """Lists the traces whose root started in a query's window, oldest first."""
+
+    def __init__(self, query: _Query, mastra: _Mastra, wait_until: Callable[[datetime], None]) -> None:
+        self._query, self._mastra, self._wait_until = query, mastra, wait_until
+        self.unlisted: Final[list[datetime]] = []  # Instants with a tie that could not be listed in full.
+        self._set_bounds()
+
+    def _set_bounds(self) -> None:
+        now = self._mastra.http.now()
+        self.since = self.listed_until = _query_time(self._query.since, now) or now
+        self._until = min(_query_time(self._query.until, now) or now, now)
+        self._settled_until = max(self.since, min(self._until, now - self._query.settle))
+
+    def open(self) -> None:
+        """Set the bounds by the server's clock, in place of ours."""
+        try:
+            self._mastra.greet()
+        except _Fault as fault:
+            raise InvalidImport(f"the trace list failed: {fault}") from None
+        self._set_bounds()
+
+    def stored_until(self) -> datetime:
+        """Return the time before which a run would have been stored when it was listed."""
+        return self._until if self._query.until else self._settled_until
+
+    def wanted(self) -> Iterator[_Wanted]:
+        side_traces = set()
+        for started, row, is_branch in self._rows():
+            self.listed_until = started
+            if row is None:
+                self.unlisted.append(started)
+            elif row.get("spanType") in _SIDE_WORK or row.get("entityType") in _SIDE_WORK:
+                side_traces.add(row["traceId"])
+            elif not is_branch:
+                yield _Wanted(row["traceId"], started)
+            elif row["traceId"] not in side_traces:
+                yield _Wanted(row["traceId"], started, only_if_root=str(row.get("spanId")))
+
+    def _rows(self) -> Iterator[_Listed]:
+        try:
+            if self._query.until and self._settled_until < self._until:
+                yield from self._rows_between(self.since, self._settled_until)
+                self._wait_until(self._until + self._query.settle)  # No later window would hold a run stored late.
+                yield from self._rows_between(self._settled_until, self._until)
+            else:
+                yield from self._rows_between(self.since, self._until)
+        except _Fault as fault:
+            raise _Stop(f"the trace list failed: {fault}") from None
+
+    def _rows_between(self, since: datetime, until: datetime) -> Iterator[_Listed]:
+        """Core 1.51 never lists a root under an outside parent, but `/branches` shows it."""
+        filters = self._query.filters
+        listings = [self._mastra.roots(filters, since, until)]
+        for span_type in _RUNS:
+            if filters.get("spanType", span_type) == span_type:
+                branches = self._mastra.branches(filters | {"spanType": span_type}, since, until)
+                listings.append(filter(_may_be_root, branches))
+        yield from heapq.merge(*listings, key=attrgetter("started"))
+        self.listed_until = max(since, until)
+
+
 class _Fetch:
     """One pass over a selection. Each trace in it gets one outcome, unless the fetch stops early and says so."""
 
@@ -3395,172 +3514,151 @@ class _Fetch:
         query: _Query,
         mastra: _Mastra,
         *,
-        held: Container[str] = (),  # Traces to pass over.
-        remembered: Iterable[str] = (),  # Traces to ask for, whatever the selection.
+        is_known: Callable[[_Wanted], bool] = lambda wanted: False,  # Such a trace is passed over.
+        remembered: Iterable[_Wanted] = (),  # These are asked for, whatever the selection.
         takes_abandoned: bool = False,
         announce_wait: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         self._query, self._mastra, self._http = query, mastra, mastra.http
-        self._held, self._takes_abandoned, self._announce_wait = held, takes_abandoned, announce_wait
-        self._by_id = [
-            _Wanted(each) for each in dict.fromkeys([*remembered, *(query.trace_ids or ())]) if each not in held
-        ]
-        self._owed = dict.fromkeys(self._by_id)  # Wanted, and without an outcome so far.
-        self.since = self._listed_until = _query_time(query.since, self._http.now())
-
-    def done_until(self) -> datetime | None:
-        """Return the time before which every trace of the window has had its outcome."""
-        owed = [wanted.started for wanted in self._owed if wanted.started]
-        return self._listed_until and min([self._listed_until, *owed])
+        self._is_known, self._takes_abandoned, self._announce_wait = is_known, takes_abandoned, announce_wait
+        self._window = _Window(query, mastra, self._wait_until) if query.since else None
+        by_id = chain(remembered, map(_Wanted, query.trace_ids or ()))
+        self._owed = dict.fromkeys(each for each in by_id if not is_known(each))  # Wanted, but without an outcome yet.
 
     def outcomes(self) -> Iterator[_Outcome]:
-        left_out = _LAST_INSTANT  # The earliest start of a listed trace that waits or has failed.
+        left_out = []  # When the listed traces that wait or have failed began.
+        stopped = None
         try:
-            for outcome in self._settled_outcomes():
-                if not isinstance(outcome, _Delivered) and outcome.wanted and outcome.wanted.started:
-                    left_out = min(left_out, outcome.wanted.started)
+            for outcome in _unless_all_fail(self._settled_outcomes()):
+                if isinstance(outcome, _Waiting | _Failed) and outcome.wanted.started:
+                    left_out.append(outcome.wanted.started)
                 yield outcome
         except _Stop as stop:
-            if isinstance(stop, _BadConnection) and not self._mastra.has_answered:
+            if isinstance(stop, _BadConnection) and not self._http.has_answered:
                 raise InvalidImport(str(stop)) from None
-            yield _Stopped(f"the fetch ended early: {stop}; {self._how_to_go_on(left_out)}")
+            stopped = _Stopped(f"the fetch ended early: {stop}; {self._how_to_go_on(left_out)}")
         finally:
             self._http.stop(_Stop("the fetch is over"))
+        for instant in dict.fromkeys(self._window.unlisted if self._window else ()):
+            yield _Unlisted(_about_tie(instant))
+        if stopped:
+            yield stopped
 
-    def _how_to_go_on(self, left_out: datetime) -> str:
-        done_until = self.done_until()
-        if not done_until:
+    def covered(self) -> tuple[datetime, datetime] | None:
+        """Return the stretch of the window in which every trace has had its outcome."""
+        if not self._window:
+            return None
+        return self._window.since, min(self._done_until(self._window), self._window.stored_until())
+
+    def _done_until(self, window: _Window) -> datetime:
+        return min([window.listed_until, *(wanted.started for wanted in self._owed if wanted.started)])
+
+    def _how_to_go_on(self, left_out: list[datetime]) -> str:
+        if not self._window:
             names = ", ".join(_quote(wanted.trace_id) for wanted in islice(self._owed, 5))
             return f"to go on, ask again for the {_counted(len(self._owed), 'trace')} left (first {names})"
-        advice = f"to go on, run it again with --since {_iso(min(done_until, left_out))}"
-        if left_out < done_until:
+        done_until = self._done_until(self._window)
+        since = min([done_until, *left_out, *self._window.unlisted])
+        advice = f"to go on, run it again with --since {_iso(since)}"
+        if since < done_until:
             advice += f" (or {_iso(done_until)}, to pass over the traces that are reported as waiting or failed)"
         return advice
 
-    def _settled_outcomes(self) -> Iterator[_Delivered | _Waiting | _Failed]:
+    def _settled_outcomes(self) -> Iterator[_Delivered | _Waiting | _Failed | _Nested]:
         """Traces that have yet to settle are put off to the end, so that one wait serves them all."""
-        wanted: Iterable[_Wanted | _Failed] = chain(self._by_id, self._window())
-        if self._query.since:
-            self._greet()
-        answered: set[str] = set()
+        wanted: Iterable[_Wanted] = list(self._owed)
+        if self._window:
+            self._window.open()
+            wanted = chain(wanted, self._newly_listed(self._window, list(self._owed)))
+        answered: set[str] = set()  # A trace with several roots may be wanted for each.
         for waits_left in reversed(range(_SETTLING_WAITS + 1)):
             unsettled = []
-            for asked, outcome in self._take_all(wanted, may_wait=waits_left > 0):
+            for outcome in self._take_all(wanted, may_wait=waits_left > 0):
                 self._http.check_deadline()
                 if isinstance(outcome, _Unsettled):
                     unsettled.append(outcome)
                     continue
-                if isinstance(asked, _Failed):
-                    yield asked
-                    continue
-                if outcome and asked.trace_id not in answered:
-                    answered.add(asked.trace_id)
+                if outcome.wanted.trace_id not in answered:
                     yield outcome
-                del self._owed[asked]
+                if not isinstance(outcome, _Nested):
+                    answered.add(outcome.wanted.trace_id)
+                del self._owed[outcome.wanted]
             if not unsettled:
                 return
             self._wait_until(max(each.due for each in unsettled))
             wanted = [each.wanted for each in unsettled]
 
-    def _greet(self) -> None:
-        try:
-            self._mastra.greet()
-        except _Fault as fault:
-            raise InvalidImport(f"the trace list failed: {fault}") from None
-        self._began = self._http.now()
-        self.since = self._listed_until = _query_time(self._query.since, self._began)
+    def _newly_listed(self, window: _Window, by_id: list[_Wanted]) -> Iterator[_Wanted]:
+        seen = {(wanted.trace_id, wanted.only_if_root) for wanted in by_id}
+        for wanted in window.wanted():
+            is_repeat = (wanted.trace_id, None) in seen or (wanted.trace_id, wanted.only_if_root) in seen
+            if not is_repeat and not self._is_known(wanted):
+                seen.add((wanted.trace_id, wanted.only_if_root))
+                self._owed[wanted] = None
+                yield wanted
 
     def _wait_until(self, due: datetime) -> None:
-        """A span from the future, by a clock that runs ahead of the server's, does not make the wait much longer."""
-        seconds = min(due - self._http.now(), self._query.settle + timedelta(seconds=2)).total_seconds()
+        seconds = (due - self._http.now()).total_seconds()
         if seconds > 0:
             self._announce_wait(seconds)
             self._http.wait(seconds + _MILLISECOND.total_seconds())
 
-    def _window(self) -> Iterator[_Wanted | _Failed]:
-        seen = {wanted.trace_id for wanted in self._by_id}
-        try:
-            for listed in self._listings():
-                self._listed_until = listed.started
-                if listed.row is None:
-                    yield _Failed(None, _about_tie(listed.started))
-                    continue
-                wanted = _wanted_root(listed.started, listed.row)
-                if not wanted or wanted.trace_id in seen or wanted.trace_id in self._held or wanted in self._owed:
-                    continue
-                if not wanted.only_if_root:
-                    seen.add(wanted.trace_id)
-                self._owed[wanted] = None
-                yield wanted
-        except _Fault as fault:
-            raise _Stop(f"the trace list failed: {fault}") from None
-
-    def _listings(self) -> Iterator[_Listed]:
-        if not self.since:
-            return
-        given_until = _query_time(self._query.until, self._began)
-        until = min(given_until or self._began, self._began)
-        settled_until = max(self.since, min(until, self._began - self._query.settle)) if given_until else until
-        yield from self._listing(self.since, settled_until)
-        if settled_until < until:  # A run may not be stored yet, and no later window would hold it.
-            self._wait_until(until + self._query.settle)
-            yield from self._listing(settled_until, until)
-
-    def _listing(self, since: datetime, until: datetime) -> Iterator[_Listed]:
-        """Core 1.51 never lists a root under an outside parent, but `/branches` shows it."""
-        filters = self._query.filters
-        listings = [self._mastra.roots(filters, since, until)]
-        for span_type in _RUNS:
-            if filters.get("spanType", span_type) == span_type:
-                listings.append(_possible_roots(self._mastra.branches(filters | {"spanType": span_type}, since, until)))
-        yield from heapq.merge(*listings, key=attrgetter("started"))
-        self._listed_until = max(since, until)
-
-    def _take_all(self, wanted: Iterable[_Wanted | _Failed], may_wait: bool) -> Iterator[tuple[Any, Any]]:
-        """Yield each of `wanted` with its outcome, in order, and never far ahead of the consumer."""
+    def _take_all(self, wanted: Iterable[_Wanted], may_wait: bool) -> Iterator[_Taken]:
+        """Yield results in the order of `wanted`, and never far ahead of the consumer."""
         from concurrent.futures import ThreadPoolExecutor
 
         pool = ThreadPoolExecutor(self._query.concurrency)
         try:
-            jobs = ((each, pool.submit(self._take, each, may_wait)) for each in wanted)
-            yield from ((each, job.result()) for each, job in _read_ahead(jobs, 2 * self._query.concurrency))
+            jobs = (pool.submit(self._take, each, may_wait) for each in wanted)
+            yield from (job.result() for job in _read_ahead(jobs, 2 * self._query.concurrency))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _take(self, wanted: _Wanted | _Failed, may_wait: bool) -> _Delivered | _Waiting | _Unsettled | _Failed | None:
-        """Fetch one trace, in a thread of the pool. Return None if it turns out not to be in the selection."""
-        if isinstance(wanted, _Failed):
-            return wanted
+    def _take(self, wanted: _Wanted, may_wait: bool) -> _Taken:
+        """Fetch one trace, in a thread of the pool."""
         try:
             asked_at = time.monotonic()
             trace = self._mastra.trace(wanted.trace_id)
             as_of = self._http.now() - timedelta(seconds=time.monotonic() - asked_at)
             trace = trace | {"spans": _mask_spans(_raw_spans(trace))}  # Kitaru keeps an uploaded file as it is.
             progress = _progress(trace)
-            if wanted.only_if_root and wanted.only_if_root not in (tree.root.id for tree in progress.trees):
-                return None
+            if wanted.only_if_root and wanted.only_if_root not in progress.root_ids:
+                return _Nested(wanted)
             if held_back := self._hold_back(wanted, progress, as_of, may_wait):
                 return held_back
             trace |= _fetch_rows(self._mastra, wanted.trace_id, progress)
         except _Fault as fault:
-            return _Failed(wanted, fault.about(wanted.trace_id), is_gone=isinstance(fault, _NotFound))
+            return _Failed(wanted, fault.about(wanted.trace_id), type(fault))
         return _Delivered(wanted, json.dumps(trace, separators=(",", ":")).encode())
 
     def _hold_back(
         self, wanted: _Wanted, progress: _Progress, now: datetime, may_wait: bool
     ) -> _Waiting | _Unsettled | None:
         settle, quiet_for = self._query.settle, now - progress.last_active
-        state = progress.unfinished
-        if not state and quiet_for < settle:
-            if may_wait:
-                return _Unsettled(wanted, now + (settle - max(quiet_for, -settle - timedelta(seconds=2))))
+        if progress.unfinished:
+            state = progress.unfinished
+        elif quiet_for < settle and may_wait:
+            return _Unsettled(wanted, min(progress.last_active, now + _CLOCK_SLACK) + settle)
+        elif quiet_for < settle:
             state = "still active"
-        if not state and progress.has_open_span and quiet_for < _OPEN_SPAN_SETTLES * settle:
+        elif progress.has_open_span and quiet_for < _OPEN_SPAN_SETTLES * settle:
             state = "finished, but with a span that is still open"
-        is_abandoned = self._takes_abandoned and quiet_for >= _ABANDONED_AFTER
-        if not state or is_abandoned or self._query.include_unfinished:
+        else:
+            return None
+        if self._query.include_unfinished or (self._takes_abandoned and quiet_for >= _ABANDONED_AFTER):
             return None
         return _Waiting(wanted, wanted.started or progress.started, state)
+
+
+def _unless_all_fail(outcomes: Iterator[_Outcome]) -> Iterator[_Outcome]:
+    """Only listed traces count, so that those which a folder remembers cannot block it."""
+    in_a_row = 0
+    for outcome in outcomes:
+        if in_a_row >= _MOST_FAILURES_IN_A_ROW:
+            raise _Stop(f"{in_a_row} traces in a row failed; see the server's log")
+        yield outcome
+        kept_failing = isinstance(outcome, _Failed) and outcome.cause is _KeptFailing and outcome.wanted.started
+        in_a_row = in_a_row + 1 if kept_failing else 0
 
 
 def _about_tie(instant: datetime) -> str:
@@ -3570,18 +3668,10 @@ def _about_tie(instant: datetime) -> str:
     )
 
 
-def _possible_roots(branches: Iterator[_Listed]) -> Iterator[_Listed]:
-    """Keep the runs that name a parent, but no parent's entity. The trace list has those without a parent."""
-    for listed in branches:
-        row = listed.row
-        if row is None or (row.get("parentSpanId") and not row.get("parentEntityType")):
-            yield listed
-
-
-def _wanted_root(started: datetime, row: _Json) -> _Wanted | None:
-    if row.get("spanType") in _SIDE_WORK or row.get("entityType") in _SIDE_WORK:
-        return None
-    return _Wanted(row["traceId"], started, str(row.get("spanId")) if row.get("parentSpanId") else None)
+def _may_be_root(branch: _Listed) -> bool:
+    """The trace list has the runs without a parent. One that names its parent's entity is nested."""
+    row = branch.row
+    return row is None or bool(row.get("parentSpanId") and not row.get("parentEntityType"))
 
 
 def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
@@ -3606,9 +3696,10 @@ def _progress(trace: _Json) -> _Progress:
         spans = _read_spans(_CleanTrace(trace["traceId"], raw_spans, [()] * len(raw_spans), {}, []))
         trees = _build_trees(spans, trace["traceId"], reattach=True)
     except _NoRoot:
-        return _Progress(started, last_active, "a fragment of a run that is not stored yet", True, [])
+        return _Progress(started, last_active, "a fragment of a run that is not stored yet", True, [], [])
     except _Fault:  # No wait would mend it, and `parse` reports it.
-        return _Progress(started, last_active, None, False, [])
+        parents = {str(span.get("spanId")): str(span.get("parentSpanId")) for span in raw_spans}
+        return _Progress(started, last_active, None, False, [top for top in parents if parents[top] not in parents], [])
     unfinished = None
     for tree in trees:
         last = tree.segments[-1]
@@ -3617,7 +3708,7 @@ def _progress(trace: _Json) -> _Progress:
     # Some stores keep only ended spans. There, an open span shows as a missing parent.
     lacks_span = any(tree.reattached or tree.root.type == _GENERATION for tree in trees)
     has_open_span = lacks_span or any(span.is_open for span in spans.values())
-    return _Progress(started, last_active, unfinished, has_open_span, trees)
+    return _Progress(started, last_active, unfinished, has_open_span, [tree.root.id for tree in trees], trees)
 
 
 def _fetch_rows(mastra: _Mastra, trace_id: str, progress: _Progress) -> dict[str, list[_Json]]:
@@ -3727,51 +3818,70 @@ class _Folder:
     """What a folder that `fetch` keeps knows of itself. The notes lie in `.fetch`, beside the parts:
 
     part-0001.json  The trace ids in part-0001.jsonl, which is decoded only if this is missing.
-    state.json      `source`, the server and filters; `pending`, the ids of waiting and failed traces; and
-                    `covered_until`, the end of the time that its windows have covered without a gap.
+    state.json      The attributes that `__init__` reads.
     lock            Locked while a fetch runs.
     """
 
     def __init__(self, path: Path) -> None:
-        self._notes = path / _NOTES_FOLDER
+        self.path, self._notes = path, path / _NOTES_FOLDER
         self.held: Final = set(chain.from_iterable(map(self._trace_ids, _parts_in(path))))
         state = self._read_state()
-        self.source: _Json | None = state.get("source")
-        self.pending: Final = dict.fromkeys(each for each in state.get("pending", ()) if each not in self.held)
-        self.covered_until = _zoned_time(state.get("covered_until"))
+        self._source: _Json = state["source"]  # The server and the filters.
+        self._pending: dict[str, str | None] = state["pending"]  # Waiting and failed traces, with `only_if_root`.
+        self._nested: dict[str, str] = state["nested"]  # "TRACE SPAN" of the runs that were no roots, with their start.
+        self._covered_until = _zoned_time(state.get("covered_until"))  # Its windows leave no gap before this.
 
     def bind(self, mastra: _Mastra, query: _Query) -> None:
         """Trace ids fit any filters, as they are the only way to some traces."""
-        source: _Json = {"server": mastra.http.base, "project": mastra.project, "filters": query.filters}
-        if self.source and query.trace_ids is not None:
-            source["filters"] = self.source.get("filters")
-        if self.source not in (None, source):
-            problem = f"{self._notes.parent} belongs to another server or other filters ({json.dumps(self.source)})"
+        source: _Json = {"server": mastra.http.base, "project": mastra.project}
+        if query.trace_ids is None:
+            source["filters"] = query.filters
+        if any(self._source.get(key, value) != value for key, value in source.items()):
+            problem = f"{self.path} belongs to another server or other filters ({json.dumps(self._source)})"
             raise InvalidImport(f"{problem}; give the same ones, or choose another folder")
-        self.source = source
+        self._source |= source
+
+    def knows(self, wanted: _Wanted) -> bool:
+        return wanted.trace_id in self.held or f"{wanted.trace_id} {wanted.only_if_root}" in self._nested
+
+    def remembered(self) -> list[_Wanted]:
+        return [_Wanted(trace_id, only_if_root=span_id) for trace_id, span_id in self._pending.items()]
 
     def remember(self, outcome: _Waiting | _Failed) -> _Waiting | _Failed:
         """Note a trace to ask for again, unless Mastra has lost one that was noted. Return what to tell of it."""
-        if not outcome.wanted:
-            return outcome
         trace_id = outcome.wanted.trace_id
-        if isinstance(outcome, _Failed) and outcome.is_gone and trace_id in self.pending:
-            del self.pending[trace_id]
+        if isinstance(outcome, _Failed) and outcome.cause is _NotFound and trace_id in self._pending:
+            del self._pending[trace_id]
             gone = _Fault("Mastra no longer has it, so it is not asked for again")
             return _Failed(outcome.wanted, gone.about(trace_id))
-        self.pending[trace_id] = None
+        self._pending[trace_id] = outcome.wanted.only_if_root
         return outcome
+
+    def note_nested(self, wanted: _Wanted) -> None:
+        if wanted.started:
+            self._nested[f"{wanted.trace_id} {wanted.only_if_root}"] = _iso(wanted.started)
+        else:
+            self._pending.pop(wanted.trace_id, None)
 
     def note_part(self, part: Path, trace_ids: list[str]) -> None:
         _write_whole(self._notes / f"{part.stem}.json", [json.dumps(trace_ids).encode()])
-        for trace_id in trace_ids:
-            self.pending.pop(trace_id, None)
+        self.held.update(trace_ids)
 
-    def save(self, since: datetime | None, done_until: datetime | None) -> None:
-        if since and done_until and since <= (self.covered_until or since):
-            self.covered_until = max(self.covered_until or since, done_until)
-        covered_until = self.covered_until and self.covered_until.isoformat()
-        state = {"source": self.source, "pending": list(self.pending), "covered_until": covered_until}
+    def gap_before(self, since: datetime) -> datetime | None:
+        """Return the start of any time before `since` that no window has covered."""
+        return self._covered_until if self._covered_until and self._covered_until < since else None
+
+    def save(self, covered: tuple[datetime, datetime] | None) -> None:
+        self._pending = {trace_id: root for trace_id, root in self._pending.items() if trace_id not in self.held}
+        if covered:
+            since, until = covered
+            window_start = _iso(since)
+            self._nested = {run: started for run, started in self._nested.items() if started >= window_start}
+            if not self.gap_before(since):
+                self._covered_until = max(self._covered_until or since, until)
+        state: _Json = {"source": self._source, "pending": self._pending, "nested": self._nested}
+        if self._covered_until:
+            state["covered_until"] = self._covered_until.isoformat()
         _write_whole(self._notes / "state.json", [json.dumps(state, indent=1).encode()])
 
     def _trace_ids(self, part: Path) -> list[str]:
@@ -3787,10 +3897,11 @@ class _Folder:
 
     def _read_state(self) -> _Json:
         path = self._notes / "state.json"
-        state = _json_or_none(path.read_bytes()) if path.exists() else {"pending": []}
-        if not _is_name_list(_at(state, "pending")) or type(state.get("source", {})) is not dict:
+        empty: _Json = {"source": {}, "pending": {}, "nested": {}}
+        state: _Json = _json_or_none(path.read_bytes()) if path.exists() else empty
+        if any(type(_at(state, key)) is not dict for key in empty):
             raise InvalidImport(f"{path} is damaged; remove it, and fetch a window that holds any waiting traces")
-        return dict(state)
+        return state
 
 
 @contextmanager
@@ -3956,6 +4067,7 @@ def _summary(rows: list[_TableRow]) -> Iterator[str]:
 # ---- 19. Command line ------------------------------------------------------------------------------------------------
 
 _PROGRESS_SECONDS = 0.5
+_NO_MATCH = "no trace matches; check the window and the filters, and that Mastra stores its traces"
 
 
 class _Console:
@@ -4075,12 +4187,12 @@ def _fetch_command(args: Namespace, console: _Console) -> None:
         return
     is_empty = True
     for outcome in _Fetch(query, mastra, announce_wait=console.announce_wait).outcomes():
-        is_empty = False
+        is_empty = is_empty and isinstance(outcome, _Nested)
         _tell(outcome, console, "fetch it later, or use --include-unfinished")
         if isinstance(outcome, _Delivered):
             print(outcome.payload.decode())
     if is_empty:
-        console.say("no trace matches; check the window and the filters, and that Mastra stores its traces")
+        console.say(_NO_MATCH)
 
 
 def _tell(outcome: _Outcome, console: _Console, if_waiting: str) -> None:
@@ -4088,7 +4200,7 @@ def _tell(outcome: _Outcome, console: _Console, if_waiting: str) -> None:
         console.advance()
     elif isinstance(outcome, _Waiting):
         console.say(f"waiting: trace {_quote(outcome.wanted.trace_id)} is {outcome.state}; {if_waiting}")
-    else:
+    elif not isinstance(outcome, _Nested):
         console.fail(outcome.error)
 
 
@@ -4101,33 +4213,35 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
         job = _Fetch(
             query,
             mastra,
-            held=folder.held,
-            remembered=folder.pending,
+            is_known=folder.knows,
+            remembered=folder.remembered(),
             takes_abandoned=True,
             announce_wait=console.announce_wait,
         )
         for part, trace_ids in writer.write(_lines_for_folder(job, folder, console)):
             folder.note_part(part, trace_ids)
-            folder.save(job.since, job.done_until())
+            folder.save(job.covered())
             console.announce_part(part)
-        if mastra.has_answered:  # A mistyped address must not claim the folder.
-            folder.save(job.since, job.done_until())
-        if job.since and folder.covered_until and folder.covered_until < job.since:
-            gap = (
-                f"no fetch into {args.out} has covered the time from {_iso(folder.covered_until)} to {_iso(job.since)}"
-            )
-            console.say(f"warning: {gap}; run it once with --since {_iso(folder.covered_until)}")
-        if not (folder.held or folder.pending or console.done or console.failed):
-            console.say("no trace matches; check the window and the filters, and that Mastra stores its traces")
+        if mastra.http.has_answered:  # A mistyped address must not claim the folder.
+            folder.save(job.covered())
+        if (covered := job.covered()) and (gap_start := folder.gap_before(covered[0])):
+            gap = f"no fetch into {args.out} has covered the time from {_iso(gap_start)} to {_iso(covered[0])}"
+            console.say(f"warning: {gap}; run it once with --since {_iso(gap_start)}")
+        if not (folder.held or folder.remembered() or console.failed):
+            console.say(_NO_MATCH)
 
 
 def _lines_for_folder(job: _Fetch, folder: _Folder, console: _Console) -> Iterator[tuple[str, bytes]]:
-    """Yield each delivered trace, and have the folder remember those to try again."""
-    for outcome in job.outcomes():
+    """Yield each delivered trace, and have the folder note the others."""
+    for number, outcome in enumerate(job.outcomes()):
+        if number == 0 and not isinstance(outcome, _Stopped):
+            folder.save(job.covered())  # So that whatever a kill makes it forget shows as a gap.
         if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
             outcome = _Failed(outcome.wanted, _TOO_LARGE.about(outcome.wanted.trace_id))
         if isinstance(outcome, _Waiting | _Failed):
             outcome = folder.remember(outcome)
+        elif isinstance(outcome, _Nested):
+            folder.note_nested(outcome.wanted)
         _tell(outcome, console, "each later fetch into this folder asks for it again")
         if isinstance(outcome, _Delivered):
             yield outcome.wanted.trace_id, outcome.payload + b"\n"

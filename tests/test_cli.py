@@ -15,19 +15,6 @@ from builders import DEMO, HISTORY_ONLY, ROOT, dumps, run_import, span, trace
 SCRIPT = [sys.executable, "-I", "-S", str(ROOT / "importer.py")]
 
 
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Run a command in an empty folder, after writing each keyword as a JSON file."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*argv, **files):
-        for name, content in files.items():
-            (tmp_path / name).write_text(json.dumps(content, indent=1))
-        return importer.main([str(argument) for argument in argv]), *capsys.readouterr()
-
-    return run
-
-
 def readme_block(language):
     return re.search(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
 
