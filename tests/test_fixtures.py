@@ -18,24 +18,41 @@ def import_as_recorded(path, payload=None):
     return list(zip(sessions, expected["sessions"], strict=True))
 
 
+def nodes_of_type(session, node_type):
+    return [node for node in session.nodes if node.node_type == node_type]
+
+
 @each_fixture
 def test_a_recorded_run_imports_as_it_really_went(path):
     for session, expected in import_as_recorded(path):
         costs = [node.cost for node in session.nodes if node.cost is not None]
-        tools = [node.tool_name for node in session.nodes if node.tool_name and not node.tool_name.startswith("agent-")]
         assert session.status == expected["status"]
         assert [total(session, counter) for counter in COUNTERS] == [expected[counter] for counter in COUNTERS]
         assert (sum(costs) if costs else None) == (expected["cost"] and Decimal(expected["cost"]))
-        assert tools == expected["tools"] + expected.get("client_tools", [])
         assert session.metadata["mastra"]["replay"]["eligible"] == expected["replayable"]
         assert "FAKE-SECRET" not in session.model_dump_json()
+
+
+@each_fixture
+def test_a_recorded_run_has_the_calls_that_it_really_made(path):
+    for session, expected in import_as_recorded(path):
+        tools = [node for node in nodes_of_type(session, "tool_call") if not node.tool_name.startswith("agent-")]
+        assert [node.tool_name for node in tools] == expected["tools"] + expected.get("client_tools", [])
+        assert [node.tool_name for node in tools if node.status == "failed"] == expected["failed_tools"]
+        assert len(nodes_of_type(session, "subagent_call")) == expected["subagent_calls"]
+        # Core 1.10 writes no span for a model call.
+        assert len(nodes_of_type(session, "llm_call")) == expected.get("model_calls", 0)
 
 
 @each_fixture
 def test_a_store_that_leaves_out_the_outcome_changes_no_result(path):
     def results(payload):
         sessions = dumps(session for session, _ in import_as_recorded(path, payload))
-        return [(each["status"], [(node["tokens"], node["cost"]) for node in each["nodes"]]) for each in sessions]
+        return [(each["status"], [result_of(node) for node in each["nodes"]]) for each in sessions]
+
+    def result_of(node):
+        tool_status = node["status"] if node["node_type"] == "tool_call" else None
+        return node["node_type"], node["tokens"], node["cost"], tool_status
 
     traces = recorded(path)
     bare = [each | {"spans": [span | {"outcome": None} for span in each["spans"]]} for each in traces]
@@ -43,6 +60,20 @@ def test_a_store_that_leaves_out_the_outcome_changes_no_result(path):
 
 
 @pytest.mark.parametrize("version", ["1.51.0", "1.85.0"])
+def test_every_model_call_of_a_clean_run_has_an_input_and_an_output(version):
+    ((session, _),) = import_as_recorded(DEMO.parents[1] / version / "cost.json")
+    sides = [(bool(node.inputs), bool(node.outputs)) for node in nodes_of_type(session, "llm_call")]
+    assert sides == [(True, True)] * 3
+
+
+@pytest.mark.parametrize("version", ["1.51.0", "1.85.0"])
+def test_a_run_started_by_a_message_shows_that_message(version):
+    ((session, expected),) = import_as_recorded(DEMO.parents[1] / version / "message_starts_run.json")
+    assert session.input_text_selector == "/supplied_messages/contents"
+    assert session.inputs["supplied_messages"]["contents"] == expected["question"]
+
+
+@pytest.mark.parametrize("version", ["1.10.0", "1.51.0", "1.85.0"])
 def test_the_envelope_holds_the_prompt_that_the_model_received(version):
     turns = import_as_recorded(DEMO.parents[1] / version / DEMO.name)
     for session, expected in turns:
