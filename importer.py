@@ -262,6 +262,7 @@ _NAMED_TRACE = re.compile(rb'"traceId"\s*:\s*"([\w.:/-]{1,200})"(\s*,\s*"spans")
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
     r"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
 )
+_ERROR_ENTRY = re.compile(r'"error"\s*:\s*[^\sn]')  # Any but null.
 _FIRST_WINDOW, _SMALLEST_WINDOW, _WINDOW_GROWTH = _MIB, _MIB // 8, 32
 _BRACKET_FLOOD = 10**6  # The depth at which the search for an item's end gives up.
 _LINE_COUNT_BLOCK = 2**16
@@ -301,7 +302,9 @@ class _Item(NamedTuple):
 
 class _Decoded(NamedTuple):
     value: Any
+    # Two slow searches of the value are skipped where its text shows that they would find nothing.
     needs_repair: bool  # It may hold something that Kitaru cannot store.
+    holds_error: bool  # It may have an `error` at some depth.
 
 
 class _Index(NamedTuple):
@@ -328,8 +331,9 @@ def _finite(literal: str) -> float:
 _FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
-def _has_unstorable_escape(text: str) -> bool:
-    return "\\" in text and bool(_UNSTORABLE_ESCAPE.search(text))
+def _decoded(value: Any, text: str) -> _Decoded:
+    has_unstorable_escape = "\\" in text and bool(_UNSTORABLE_ESCAPE.search(text))
+    return _Decoded(value, has_unstorable_escape, bool(_ERROR_ENTRY.search(text)))
 
 
 def _breaks_off(error: json.JSONDecodeError) -> bool:
@@ -445,9 +449,9 @@ class _Payload:
         try:
             text = self.data[item.start : item.end].decode()
             try:
-                return _Decoded(_FINITE_DECODER.decode(text), _has_unstorable_escape(text))
+                return _decoded(_FINITE_DECODER.decode(text), text)
             except OverflowError:
-                return _Decoded(json.loads(text), needs_repair=True)
+                return _Decoded(json.loads(text), needs_repair=True, holds_error=True)
         except (ValueError, RecursionError) as error:
             raise self._explain(item, error) from None
 
@@ -517,7 +521,7 @@ def _index(payload: _Payload) -> _Index:
     failures: list[_Failure] = []
     has_bad_trace, sole_item = False, None
     for item, text, value in _Scanner(payload.data).items():
-        sole_item = _Decoded(value, _has_unstorable_escape(text)) if item.position == 1 and text else None
+        sole_item = _decoded(value, text) if item.position == 1 and text else None
         try:
             trace_id, trace = _identify(payload, item, value)
         except _Fault as fault:
@@ -661,8 +665,9 @@ _ENTRY_VALUE = (  # Quoted in one of three ways, a flat array, or bare.
 _WORD_OR_NUMBER = r"\W{0,4}([^\W\d_]{0,12}|[\d.]{1,12}|0x[\da-fA-F]{40})\W{0,4}"  # The last is a coin's address.
 _UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
 
-_SPANS_WITH_COPIES = ("workflow_run", "workflow_step", "scorer_run", "scorer_step")
-_CALL_OPTIONS = frozenset(("requestContext", "providerOptions", "modelSettings"))
+_COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts on spans.
+    "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata error".split()
+)
 _FIELDS_WITH_TEXT = ("input", "output", "error", "attributes", "metadata", "requestContext")
 _PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
 _SHORTEST_ECHO = 8
@@ -801,14 +806,14 @@ def _mask_settings(settings: Any) -> Any:
 
 
 def _mask_copies(value: Any) -> Any:
-    """Scorers and Mastra's own workflows pass along a call's options, and whole spans. Mask those, and nothing else."""
+    """Mask the copies of a call's options, of errors and of whole spans in an input or output, and nothing else."""
     if type(value) is list:
         return [_mask_copies(member) for member in value]
     if type(value) is not dict:
         return value
     masked = {}
     for key, member in value.items():
-        if key in _CALL_OPTIONS:
+        if key in _COPIED_KEYS:
             masked[key] = _mask_settings(member) if key == "modelSettings" else _mask(member)
         else:
             masked[key] = _mask_copies(member)
@@ -832,9 +837,20 @@ def _masked_own_fields(span: _Json) -> _Json:
     return changes
 
 
-def _mask_span(span: _Json) -> _Json:
+def _may_hold_copies(span: _Json, holds_error: bool) -> bool:
+    """Scorers and Mastra's own workflows are handed everything.
+
+    A processor's span shows a call's options on core 1.10, and from 1.68 the errors that memory recalls.
+    """
+    kind, output = span.get("spanType"), span.get("output")
+    if kind in ("processor_run", "memory_operation"):
+        return holds_error or (type(output) is dict and not _COPIED_KEYS.isdisjoint(output))
+    return type(kind) is str and kind.startswith(("workflow_", "scorer_"))
+
+
+def _mask_span(span: _Json, holds_error: bool) -> _Json:
     changes = _masked_own_fields(span)
-    if span.get("spanType") in _SPANS_WITH_COPIES:
+    if _may_hold_copies(span, holds_error):
         for field in ("input", "output"):
             if (masked := _mask_copies(span.get(field))) != span.get(field):
                 changes[field] = masked
@@ -863,20 +879,27 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def _all_within(values: list[Any]) -> list[Any]:
+    found = []
+    while values:
+        found += values
+        values = gc.get_referents(*values)  # The contents of all lists and dicts of one level, in one C call.
+    return found
+
+
 def _echoed_secrets(spans: list[_Json]) -> set[str]:
     """Collect the credentials that errors quote, as a provider may echo the key that it rejects."""
-    pending = [span["error"] for span in spans if span.get("error")]
-    for value in pending:
-        pending += gc.get_referents(value)
-    texts = {value for value in pending if type(value) is str and _mask_text(value) != value}
+    holders = [span for span in spans if _may_hold_copies(span, holds_error=True)]
+    errors = [value.get("error") for value in spans + _all_within(holders) if type(value) is dict]
+    texts = {value for value in _all_within(errors) if type(value) is str and _mask_text(value) != value}
     found = {text[start:end] for text in texts for start, end in _find_secrets(text)}
     # A password such as "postgres" would take every other use of that word with it.
     return {secret for secret in found if len(secret) >= _SHORTEST_ECHO and not re.fullmatch(_WORD_OR_NUMBER, secret)}
 
 
-def _mask_spans(spans: list[_Json]) -> list[_Json]:
-    masked = [_mask_span(span) for span in spans]
-    if secrets := _echoed_secrets(spans):
+def _mask_spans(spans: list[_Json], holds_error: bool = True) -> list[_Json]:
+    masked = [_mask_span(span, holds_error) for span in spans]
+    if holds_error and (secrets := _echoed_secrets(spans)):
         echo = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
         return [_mask_echoes(span, echo) for span in masked]
     return masked
@@ -909,9 +932,9 @@ def _clean(trace_id: str, copies: Iterable[tuple[_Item, _Decoded]]) -> _CleanTra
     """Make one trace of all its copies, whose spans must agree."""
     spans: list[_Json] = []
     rows: dict[str, list[Any]] = {kind: [] for kind in _ROW_KINDS}
-    for item, (value, needs_repair) in copies:
+    for item, (value, needs_repair, holds_error) in copies:
         trace = _unwrap(value)
-        masked = _mask_spans(_raw_spans(trace))
+        masked = _mask_spans(_raw_spans(trace), holds_error)
         if not spans:
             first, spans, is_storable = item, masked, not needs_repair
         elif _comparable(masked) != _comparable(spans):
@@ -946,7 +969,7 @@ def _raw_spans(trace: _Json) -> list[_Json]:
 
 def _too_deep(values: list[Any]) -> bool:
     for _ in range(_MAX_NESTING):
-        values = gc.get_referents(*values)  # The contents of all lists and dicts of one level, in one C call.
+        values = gc.get_referents(*values)
         if not values:
             return False
     return any(type(value) in (dict, list) for value in values)
@@ -1233,6 +1256,8 @@ def _build_trees(spans: dict[str, _Span], trace_id: str, reattach: bool) -> list
 def _link(ordered: list[_Span], spans: dict[str, _Span], trace_id: str, reattach: bool) -> _Links:
     parents = {span: spans[span.parent_id] for span in ordered if span.parent_id in spans}
     segments = [span for span in ordered if span.type in _RUNS]
+    stand_ins = _stand_ins(ordered, parents, segments) if reattach else []
+    segments += stand_ins
     marked = {span for span in segments if _is_marked_resumed(span, parents.get(span))}
     first_segments = _find_first_segments(segments, marked)
     for segment, first in first_segments.items():
@@ -1242,16 +1267,32 @@ def _link(ordered: list[_Span], spans: dict[str, _Span], trace_id: str, reattach
     if not tops:
         raise _cycle_fault(ordered[0])
     roots = _choose_roots([top for top in tops if not _judges_trace(top, trace_id)] or tops, segments, reattach)
-    orphans = []
+    orphans = [generation for generation in stand_ins if generation in parents]
     if len(tops) > len(roots):
         is_root = set(roots)
         strays = [top for top in tops if top not in is_root]
-        orphans = [stray for stray in strays if stray.parent_id and not _judges_trace(stray, trace_id)]
+        orphans += [stray for stray in strays if stray.parent_id and not _judges_trace(stray, trace_id)]
         if orphans and not reattach:
             problem = f"{_quote(orphans[0].parent_id)} is absent"
             raise _SpanFault(orphans[0].id, "parentSpanId", problem, f"if a span filter dropped it, {_REATTACH}")
         parents |= _adopt(roots, strays, _children(ordered, parents))
     return _Links(roots, parents, _children(ordered, parents), set(orphans), first_segments, marked)
+
+
+def _stand_ins(ordered: list[_Span], parents: _Parents, segments: list[_Span]) -> list[_Span]:
+    """List the generations that stand in for a segment whose own span was lost."""
+    first_children: dict[str, _Span] = {}
+    for span in ordered:
+        if span.type == _GENERATION and span.parent_id and span not in parents:
+            first_children.setdefault(span.parent_id, span)
+    begun = {_run_identity(segment) for segment in segments if not _is_marked_resumed(segment, parents.get(segment))}
+    return [
+        span for span in first_children.values() if _is_marked_resumed(span, None) or _run_identity(span) not in begun
+    ]
+
+
+def _run_identity(segment: _Span) -> tuple[bool, str, str | None]:
+    return segment.type == _WORKFLOW, str(segment.fields.get("entityId")), segment.run_id
 
 
 def _sibling_order(span: _Span) -> tuple[datetime, int, str]:
@@ -1310,9 +1351,9 @@ def _is_marked_resumed(run: _Span, parent: _Span | None) -> bool:
 
 def _find_first_segments(segments: list[_Span], marked: set[_Span]) -> _Parents:
     first_segments: _Parents = {}
-    latest: dict[tuple[str, str, str | None], _Span] = {}
+    latest: dict[object, _Span] = {}
     for segment in sorted(segments, key=lambda segment: (segment.started, segment in marked)):
-        identity = (segment.type, str(segment.fields.get("entityId")), segment.run_id)
+        identity = _run_identity(segment)
         previous = latest.get(identity)
         if previous and (segment in marked or _resumes_unmarked(segment, previous)):
             first_segments[segment] = first_segments[previous]
@@ -1457,8 +1498,7 @@ class _Statuses(NamedTuple):
 
 def _judge(tree: _Tree) -> _Statuses:
     errors = {span: span.error for span in tree.spans if span.error}
-    runs = [tree.segments, *tree.runs] if tree.root.type == _GENERATION else tree.runs
-    for segment in chain.from_iterable(runs):
+    for segment in chain.from_iterable(tree.runs):
         if segment not in errors and (error := _run_failure(tree, segment)):
             errors[segment] = error
     for role in _MODEL_SPANS:  # From the top down. Before core 1.85 only the run has the provider's error.
@@ -1468,7 +1508,7 @@ def _judge(tree: _Tree) -> _Statuses:
     for tool in tree.by_role[_TOOL]:
         if tool not in errors and (error := _tool_failure(tree, tool, errors)):
             errors[tool] = error
-    return _Statuses(errors, {segments[-1] for segments in runs if _is_suspended(tree, segments[-1])})
+    return _Statuses(errors, {segments[-1] for segments in tree.runs if _is_suspended(tree, segments[-1])})
 
 
 def _state(run: _Span) -> str | None:
@@ -1511,8 +1551,10 @@ def _agent_failure(tree: _Tree, run: _Span) -> str | None:
     # Core 1.10 leaves the run open after a model's error, and a durable agent ends it as if all was well.
     if generation and generation.error and (finish_reason == "error" or not run.ended):
         return generation.error
-    if finish_reason == "error" and (turns := tree.turns(generation or run)) and turns[-1].error:
-        return turns[-1].error
+    if finish_reason == "error" or not generation:
+        turns = tree.turns(generation or run)
+        if turns and turns[-1].error:
+            return turns[-1].error
     return _BAD_AGENT_STATES.get(_state(run) or "") or _BAD_FINISH_REASONS.get(finish_reason or "")
 
 
@@ -1528,12 +1570,15 @@ def _tripwire(span: _Span) -> str | None:
 def _error_ends_run(processor: _Span, run: _Span) -> bool:
     """Core 1.10 to 1.76 end a run as usual after the processor of its result threw, and then raise the error.
 
-    A run that has ended outlived the error of any other processor. So did a durable agent, whose output has no `files`.
+    A run that has ended outlived the error of any other processor. So did a durable agent.
     """
     if not run.ended:
         return True
-    is_durable = type(run.output) is dict and "files" not in run.output
-    return processor.name.startswith("output processor:") and "outcome" not in run.fields and not is_durable
+    return processor.name.startswith("output processor:") and "outcome" not in run.fields and not _is_durable(run)
+
+
+def _is_durable(run: _Span) -> bool:
+    return type(run.output) is dict and "files" not in run.output
 
 
 def _deciding_processors(tree: _Tree, run: _Span, generation: _Span | None, finish_reason: str | None) -> list[_Span]:
@@ -1544,6 +1589,8 @@ def _deciding_processors(tree: _Tree, run: _Span, generation: _Span | None, fini
             owners.append(generation)
         steps = tree.members(generation or run, _STEP)
         owners += [step for step in steps if step.attributes.get("finishReason") != "retry"]
+    elif _is_durable(run) and generation.input is None:
+        return []  # Core 1.51 to 1.68 ignore a tripwire on its result. Later ones mark the generation too.
     processors = [processor for owner in owners for processor in tree.members(owner, _PROCESSOR)]
     # Where steps are not exported, a retry shows only in that the same processor judged a later step.
     last_verdicts = {each.name: each for each in processors if each.fields.get("entityType") == "output_step_processor"}
@@ -1622,8 +1669,9 @@ class _Usage(NamedTuple):
 def _count_usage(tree: _Tree, metrics: dict[str, list[_Json]]) -> _Usage:
     prices = _read_prices(tree, metrics)
     reported = _read_model_reports(tree, prices)
-    uncached = {span: _without_cache_hits(tree, report) for span, report in reported.items()}
-    model_reports = [_without_doubled_total(report) for report in _each_call_once(tree, uncached)]
+    hits = _cache_hits(tree)
+    uncached = [_without_cache_hits(report, hits) for report in _each_call_once(tree, reported, hits)]
+    model_reports = [corrected for report in uncached for corrected in _correct_broken_off(report)]
     hidden_reports = _read_hidden_reports(tree, prices)
     reports = model_reports + hidden_reports
 
@@ -1760,8 +1808,17 @@ def _read_model_reports(tree: _Tree, prices: _Prices) -> dict[_Span, _Report]:
         reports[generation] = report(generation, take(generation, below))
     for agent in tree.by_role[_AGENT]:  # It gathers its steps where generations are not exported.
         if turns := tree.turns(agent):
-            reports[agent] = _Report(agent, {}, None, take(agent, turns))
+            own = [report for report in take(agent, turns) if not _is_judges_step(tree, agent, report)]
+            reports[agent] = _Report(agent, {}, None, own)
     return reports
+
+
+def _is_judges_step(tree: _Tree, agent: _Span, step: _Report) -> bool:
+    """On core 1.10, a live scorer's judge leaves a bare step under the agent, after the generation has ended."""
+    generation = tree.main_generation(agent)
+    if not generation or not generation.ended or step.included or step.span in tree.reattached:
+        return False
+    return step.span.type == _STEP and step.span.started >= generation.ended
 
 
 def _read_hidden_reports(tree: _Tree, prices: _Prices) -> list[_Report]:
@@ -1784,39 +1841,45 @@ def _read_hidden_reports(tree: _Tree, prices: _Prices) -> list[_Report]:
 # Taking out what was never used.
 
 
-def _without_cache_hits(tree: _Tree, report: _Report) -> _Report:
-    """A step that a request processor answered repeats the figures of the call that was cached."""
-    hits = {each.span for each in report.included if _is_cache_hit(tree, each.span)}
-    if not hits:
+def _cache_hits(tree: _Tree) -> set[_Span]:
+    """Find the steps and inferences that a request processor answered."""
+    hits = set()
+    for processor in tree.by_role[_PROCESSOR]:
+        is_hit = type(processor.output) is dict and processor.output.get("shortCircuited") is True
+        owner = tree.owners.get(processor) if is_hit else None
+        if owner and owner.type == _STEP:
+            hits.add(owner)
+        elif owner:  # It lies beside the steps of a durable agent, and beside inferences whose steps are not exported.
+            number = _at(processor.input, "stepNumber")
+            hits.update(turn for turn in tree.turns(owner) if turn.attributes.get("stepIndex") == number)
+    # Before core 1.68 such a processor has no span, and `hideOutput` erases its mark. But the request is left empty.
+    for inference in tree.by_role[_INFERENCE]:
+        if inference.input == {} and "parameters" not in inference.attributes:
+            hits.add(tree.owner(inference, _STEP) or inference)
+    return hits
+
+
+def _without_cache_hits(report: _Report, hits: set[_Span]) -> _Report:
+    """A hit repeats the figures of the call that was cached."""
+    cached = [each for each in report.included if each.span in hits]
+    if not cached:
         return report
-    unused = _total([each for each in report.included if each.span in hits])
+    unused = _total(cached)
     tokens = {name: number - unused.get(name, 0) for name, number in report.tokens.items()}
     tokens = {name: number for name, number in tokens.items() if number > 0}
     return _Report(report.span, tokens, None, [each for each in report.included if each.span not in hits])
 
 
-def _is_cache_hit(tree: _Tree, turn: _Span) -> bool:
-    if turn.type == _STEP:
-        return any(map(_answered_request, tree.members(turn, _PROCESSOR)))
-    # Where steps are not exported, the processors of all steps lie side by side.
-    answering = filter(_answered_request, tree.members(tree.owners[turn], _PROCESSOR))
-    return any(_at(processor.input, "stepNumber") == turn.attributes.get("stepIndex") for processor in answering)
-
-
-def _answered_request(processor: _Span) -> bool:
-    return type(processor.output) is dict and processor.output.get("shortCircuited") is True
-
-
-def _each_call_once(tree: _Tree, reports: dict[_Span, _Report]) -> list[_Report]:
+def _each_call_once(tree: _Tree, reports: dict[_Span, _Report], hits: set[_Span]) -> list[_Report]:
     """Stop a resumed agent from counting again what its earlier segments used."""
     unchanged, corrected = dict(reports), []
     for segments in tree.runs:
         first = segments[0]
-        if first.type != _AGENT or (len(segments) == 1 and not _is_continuation(tree, first)):
+        if first.type == _WORKFLOW or (len(segments) == 1 and not _is_continuation(tree, first)):
             continue
         reporters = {segment: tree.main_generation(segment) or segment for segment in segments}
         own = {segment: unchanged.pop(span) for segment, span in reporters.items() if span in unchanged}
-        joined = _join_segments(tree, list(own.values()))
+        joined = _join_segments(tree, list(own.values()), hits)
         if _began_in_another_trace(tree, first, own):
             joined = [_without_other_trace(report) for report in joined]
         corrected += joined
@@ -1835,7 +1898,7 @@ def _began_in_another_trace(tree: _Tree, first: _Span, reports: dict[_Span, _Rep
     return bool(with_steps) and _is_continuation(tree, with_steps[0])
 
 
-def _join_segments(tree: _Tree, reports: list[_Report]) -> list[_Report]:
+def _join_segments(tree: _Tree, reports: list[_Report], hits: set[_Span]) -> list[_Report]:
     joined: list[_Report] = []
     suspended_in = None  # The place in `joined` of the last report that has steps.
     for report in reports:
@@ -1843,9 +1906,11 @@ def _join_segments(tree: _Tree, reports: list[_Report]) -> list[_Report]:
         # After an approval, the first step records the suspended call a second time. That record has the answer, and
         # before core 1.85 it alone has the tokens, so it takes the place of the first.
         if suspended_in is not None and steps and _repeats(tree, steps[0], joined[suspended_in].included[-1]):
-            earlier = joined[suspended_in]
-            joined[suspended_in] = earlier._replace(included=[*earlier.included[:-1], steps[0]])
-            steps = steps[1:]
+            *finished, suspended = joined[suspended_in].included
+            record, *steps = steps
+            if suspended.span in hits:  # Only the first record shows that.
+                record = suspended._replace(tokens=_total([record]))
+            joined[suspended_in] = joined[suspended_in]._replace(included=[*finished, record])
         # Core 1.10 to 1.68, and durable agents, leave a suspended generation without usage and carry it over.
         if joined and not joined[-1].tokens and joined[-1].cost is None:
             steps = joined.pop().included + steps
@@ -1856,23 +1921,22 @@ def _join_segments(tree: _Tree, reports: list[_Report]) -> list[_Report]:
 
 
 def _repeats(tree: _Tree, step: _Report, suspended: _Report) -> bool:
-    used = _total([suspended])
-    if not _may_be_repeat(step):
+    span = step.span
+    if not _may_be_repeat(span):
         return False
-    if used:
+    if used := _total([suspended]):
         return used == _total([step])
-    if step.span.type == _STEP:
+    if span.type == _STEP and (_total([step]) or span.attributes.get("finishReason") == "tool-calls"):
         return True
     # Neither steps nor figures tell. But only an approved call is repeated, and its tool runs before the repeat.
-    return any(tool.started <= step.span.started for tool in tree.members(tree.owners[step.span], _TOOL))
+    return any(tool.started <= span.started for tool in tree.members(tree.owners[span], _TOOL))
 
 
-def _may_be_repeat(step: _Report) -> bool:
+def _may_be_repeat(turn: _Span) -> bool:
     """A step that asks a provider gets a `messageId`, and from core 1.85 its inference gets an input."""
-    span = step.span
-    if not _total([step]) and span.attributes.get("finishReason") != "tool-calls":
+    if turn.attributes.get("stepIndex"):  # A durable agent goes on counting, and repeats nothing.
         return False
-    return "messageId" not in span.attributes if span.type == _STEP else span.input is None
+    return "messageId" not in turn.attributes if turn.type == _STEP else turn.input is None
 
 
 def _without_other_trace(report: _Report) -> _Report:
@@ -1880,7 +1944,7 @@ def _without_other_trace(report: _Report) -> _Report:
     steps = report.included
     if not steps or not report.tokens or _same_totals(report.tokens, _total(steps)):
         return report
-    if _may_be_repeat(steps[0]) and _same_totals(report.tokens, _total(steps[1:])):
+    if _may_be_repeat(steps[0].span) and _same_totals(report.tokens, _total(steps[1:])):
         return report._replace(included=steps[1:])  # Core 1.85 has already counted the suspended call.
     return report._replace(tokens={}, cost=None)
 
@@ -1889,14 +1953,30 @@ def _same_totals(one: _Counts, other: _Counts) -> bool:
     return all(one.get(name, 0) == other.get(name, 0) for name in ("input_tokens", "output_tokens"))
 
 
-def _without_doubled_total(report: _Report) -> _Report:
-    """When a step fails before its call, core 1.82 and later add the previous call to the total a second time."""
-    if not report.span.error or report.span.type != _GENERATION:
-        return report
-    steps = [step for step in report.included if _total([step])]
-    if steps and report.tokens == _total([*steps, steps[-1]]):
-        return report._replace(tokens={}, cost=None)
-    return report
+def _correct_broken_off(report: _Report) -> list[_Report]:
+    """Core 1.82 and later get a generation wrong in three ways when it ends in the middle of a step."""
+    span, steps = report.span, report.included
+    if len(steps) > 1 and _is_stray_copy(steps[-1], steps[-2]):  # A stream processor's tripwire opens it again.
+        return [report._replace(included=steps[:-1])]
+    has_broken_off = span.error or str(span.attributes.get("finishReason")) in _BAD_FINISH_REASONS
+    if not has_broken_off or span.type != _GENERATION:
+        return [report]
+    used = [step for step in steps if _total([step])]
+    if used and report.tokens == _total([*used, used[-1]]):  # The step failed before its call: the last counts twice.
+        return [_Report(span, {}, None, steps)]
+    if len(used) > 1 and report.tokens == _total(used[:-1]):  # It was aborted in a tool: its call is left out.
+        return [report._replace(included=[step for step in steps if step is not used[-1]]), used[-1]]
+    return [report]
+
+
+def _is_stray_copy(step: _Report, previous: _Report) -> bool:
+    span = step.span
+    is_empty = span.is_open and span.input is None and "messageId" not in span.attributes and not _total([step])
+    return (
+        is_empty
+        and span.type == _STEP
+        and span.attributes.get("stepIndex", -1) == previous.span.attributes.get("stepIndex")
+    )
 
 
 # Sharing out what is left.
@@ -2845,9 +2925,7 @@ class _Http:
         """Try once, when any pause is over."""
         from http.client import HTTPException
 
-        self.wait(0)
-        while (pause := self._paused_until - time.monotonic()) > 0:
-            self.wait(pause)
+        self._sit_out_pause()
         deadline = min(time.monotonic() + _REQUEST_SECONDS, self._deadline)
         try:
             return _run_until(deadline, lambda: self._exchange(path, deadline))
@@ -2859,6 +2937,7 @@ class _Http:
         own_delays = iter(_RETRY_DELAYS)
         shared_delays = chain(_RETRY_DELAYS, repeat(_RETRY_DELAYS[-1]))
         while True:
+            self._sit_out_pause()
             began = time.monotonic()
             try:
                 result = attempt()
@@ -2873,6 +2952,11 @@ class _Http:
             else:
                 self._outage_began = None
                 return result
+
+    def _sit_out_pause(self) -> None:
+        self.wait(0)
+        while (pause := self._paused_until - time.monotonic()) > 0:
+            self.wait(pause)
 
     def _pause_all(self, fault: _Transient, delay: float, began: float) -> None:
         now = time.monotonic()
@@ -2971,10 +3055,10 @@ _TRANSIENT_STATUSES = (408, 500, 502, 503, 504)
 _NOT_SUPPORTED = r"(?i)does not support|observability.*not (available|support)"  # Core 1.51 says so with a 500.
 _PAGE_SIZE = 100  # The most that Mastra serves.
 _OLDEST_FIRST = {"field": "startedAt", "direction": "ASC"}
-_MOST_EMPTY_PAGES = 3
+_MOST_STALLED_PAGES = 3  # Empty, or the same as the one before.
 _MILLISECOND = timedelta(milliseconds=1)  # The grain of Mastra's times.
 # Stores order a tie at random, so paging by offset shows some of its rows twice and others never. Which ones, changes
-# with the order and the size of the pages.
+# with the order and with where the pages divide, so after both directions come sizes that share no factor.
 _TIE_PAGE_SIZES = (100, 100, 97, 89, 83, 79, 73, 71, 67, 61, 59, 53, 47, 43, 41, 37)
 _DIRECTIONS = [{"direction": "ASC"}, {"direction": "DESC"}]
 _SPAN_ORDERS = [{"field": field, **direction} for field in ("startedAt", "endedAt") for direction in _DIRECTIONS]
@@ -2990,6 +3074,11 @@ class _NoRoute(_Fault):
 
 class _NotMastra(_NoRoute):
     """The same, in words that may also be a proxy's while Mastra restarts."""
+
+    def __init__(self, answer: str) -> None:
+        remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
+        super().__init__(f"{answer} but is not Mastra's API; {remedy}")
+        self.answer = answer
 
 
 class _Page(NamedTuple):
@@ -3136,9 +3225,11 @@ class _Mastra:
             yield page
             if not page.has_more:
                 return
-            previous, stalled = page, stalled + (not page.rows or page == previous)
-            if stalled >= _MOST_EMPTY_PAGES:
+            if not page.rows or page == previous:
+                stalled += 1
+            if stalled >= _MOST_STALLED_PAGES:
                 raise self._not_paging()
+            previous = page
 
     def _page(self, route: str, key: str, params: _Json, number: int, size: int = _PAGE_SIZE) -> _Page:
         listing = self._get(f"{route}?{urlencode(params | {'page': number, 'perPage': size})}")
@@ -3163,7 +3254,7 @@ class _Mastra:
             except _NotMastra as fault:
                 if self._still_answers():
                     raise
-                raise _Transient(str(fault).partition(";")[0]) from None
+                raise _Transient(fault.answer) from None
 
         return self.http.persist(attempt, self._still_answers)
 
@@ -3200,13 +3291,13 @@ class _Mastra:
             return _Transient(answer, response.retry_after)
         if status == 200 and response.body.lstrip()[:1] in (b"{", b""):
             return _Transient(f"{answer} with JSON that is cut short or unreadable")
-        if status == 404 and said and path.startswith("/traces/"):
+        is_mastras_error = _at(value, "error") or _at(value, "code")  # A gateway's own has only a message.
+        if status == 404 and is_mastras_error and path.startswith("/traces/"):
             return _NotFound(
                 f"{answer}; check the id and Mastra's retention, or wait a few seconds if the trace is new"
             )
         if status in (200, 404):
-            remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
-            return self._or_bad_connection(_NotMastra(f"{answer} but is not Mastra's API; {remedy}"))
+            return self._or_bad_connection(_NotMastra(answer))
         if 300 <= status < 400:
             problem = f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address"
             return self._or_bad_connection(_Fault(problem))
@@ -3307,6 +3398,14 @@ class _Wanted(NamedTuple):
     started: datetime | None = None  # Known if a listing showed the trace.
     only_if_root: str | None = None  # The id of a listed run that may yet turn out to be nested.
 
+    @property
+    def is_listed(self) -> bool:
+        return self.started is not None
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        return self.trace_id, self.only_if_root
+
 
 class _Delivered(NamedTuple):
     wanted: _Wanted
@@ -3330,8 +3429,11 @@ class _Unsettled(NamedTuple):
 
 class _Failed(NamedTuple):
     wanted: _Wanted
-    error: str
-    cause: type[_Fault] = _Fault
+    fault: _Fault
+
+    @property
+    def error(self) -> str:
+        return self.fault.about(self.wanted.trace_id)
 
 
 class _Nested(NamedTuple):
@@ -3361,17 +3463,18 @@ class _Progress(NamedTuple):
 
     started: datetime
     last_active: datetime
-    unfinished: str | None  # The state of a trace that has not come to an end.
-    has_open_span: bool
-    root_ids: list[str]
-    trees: list[_Tree]
+    unfinished: str | None = None  # The state of a trace that has not come to an end.
+    has_open_span: bool = False
+    root_ids: Sequence[str] = ()
+    trees: Sequence[_Tree] = ()
 
 
 def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
     """Yield the traces that `query` selects from the Mastra server at `MASTRA_API_URL`, as payloads for `parse`.
 
-    What is not delivered becomes a payload that `parse` reports as a failure: one for an early end, one for all
-    waiting traces, and one for each trace that failed. They come last and in that order, as Kitaru lists only 20.
+    What is not delivered becomes a payload that `parse` reports as a failure: one for an early end, one for
+    each tie that could not be listed, one for all waiting traces, and one for each trace that failed. They come last
+    and in that order, as Kitaru lists only 20.
     `InvalidImport` is raised for a bad query or connection, before any payload.
     """
     general, waiting, failed = [], [], []
@@ -3384,7 +3487,7 @@ def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
             failed.append(_fetch_error(outcome.error, outcome.wanted))
         elif isinstance(outcome, _Unlisted | _Stopped):
             general.append(_fetch_error(outcome.error))
-    yield from reversed(general)
+    yield from reversed(general)  # An early end is the last outcome.
     if waiting:
         yield _fetch_error(_about_waiting(waiting), waiting[0].wanted if len(waiting) == 1 else None)
     yield from failed
@@ -3522,6 +3625,7 @@ class _Fetch:
         self._query, self._mastra, self._http = query, mastra, mastra.http
         self._is_known, self._takes_abandoned, self._announce_wait = is_known, takes_abandoned, announce_wait
         self._window = _Window(query, mastra, self._wait_until) if query.since else None
+        self._has_told_of_ties = False
         by_id = chain(remembered, map(_Wanted, query.trace_ids or ()))
         self._owed = dict.fromkeys(each for each in by_id if not is_known(each))  # Wanted, but without an outcome yet.
 
@@ -3541,6 +3645,7 @@ class _Fetch:
             self._http.stop(_Stop("the fetch is over"))
         for instant in dict.fromkeys(self._window.unlisted if self._window else ()):
             yield _Unlisted(_about_tie(instant))
+        self._has_told_of_ties = True
         if stopped:
             yield stopped
 
@@ -3548,7 +3653,8 @@ class _Fetch:
         """Return the stretch of the window in which every trace has had its outcome."""
         if not self._window:
             return None
-        return self._window.since, min(self._done_until(self._window), self._window.stored_until())
+        untold = () if self._has_told_of_ties else self._window.unlisted
+        return self._window.since, min(self._done_until(self._window), self._window.stored_until(), *untold)
 
     def _done_until(self, window: _Window) -> datetime:
         return min([window.listed_until, *(wanted.started for wanted in self._owed if wanted.started)])
@@ -3580,25 +3686,25 @@ class _Fetch:
                     continue
                 if outcome.wanted.trace_id not in answered:
                     yield outcome
-                if not isinstance(outcome, _Nested):
+                if isinstance(outcome, _Delivered | _Waiting) or not outcome.wanted.only_if_root:
                     answered.add(outcome.wanted.trace_id)
-                del self._owed[outcome.wanted]
+                del self._owed[outcome.wanted]  # Only now, as the consumer may save `covered()` before it takes one.
             if not unsettled:
                 return
             self._wait_until(max(each.due for each in unsettled))
             wanted = [each.wanted for each in unsettled]
 
     def _newly_listed(self, window: _Window, by_id: list[_Wanted]) -> Iterator[_Wanted]:
-        seen = {(wanted.trace_id, wanted.only_if_root) for wanted in by_id}
+        seen = {wanted.key for wanted in by_id}
         for wanted in window.wanted():
-            is_repeat = (wanted.trace_id, None) in seen or (wanted.trace_id, wanted.only_if_root) in seen
+            is_repeat = (wanted.trace_id, None) in seen or wanted.key in seen
             if not is_repeat and not self._is_known(wanted):
-                seen.add((wanted.trace_id, wanted.only_if_root))
+                seen.add(wanted.key)
                 self._owed[wanted] = None
                 yield wanted
 
     def _wait_until(self, due: datetime) -> None:
-        seconds = (due - self._http.now()).total_seconds()
+        seconds = min(due - self._http.now(), self._query.settle + _CLOCK_SLACK).total_seconds()
         if seconds > 0:
             self._announce_wait(seconds)
             self._http.wait(seconds + _MILLISECOND.total_seconds())
@@ -3628,7 +3734,7 @@ class _Fetch:
                 return held_back
             trace |= _fetch_rows(self._mastra, wanted.trace_id, progress)
         except _Fault as fault:
-            return _Failed(wanted, fault.about(wanted.trace_id), type(fault))
+            return _Failed(wanted, fault.with_traceback(None))  # Or it would keep the trace in memory.
         return _Delivered(wanted, json.dumps(trace, separators=(",", ":")).encode())
 
     def _hold_back(
@@ -3638,11 +3744,13 @@ class _Fetch:
         if progress.unfinished:
             state = progress.unfinished
         elif quiet_for < settle and may_wait:
-            return _Unsettled(wanted, min(progress.last_active, now + _CLOCK_SLACK) + settle)
+            return _Unsettled(wanted, min(progress.last_active, _LAST_INSTANT - settle) + settle)
         elif quiet_for < settle:
             state = "still active"
         elif progress.has_open_span and quiet_for < _OPEN_SPAN_SETTLES * settle:
             state = "finished, but with a span that is still open"
+        elif wanted.only_if_root and quiet_for < _OPEN_SPAN_SETTLES * settle:
+            state = "under a parent that may yet be stored"  # Some stores keep only ended spans.
         else:
             return None
         if self._query.include_unfinished or (self._takes_abandoned and quiet_for >= _ABANDONED_AFTER):
@@ -3657,8 +3765,10 @@ def _unless_all_fail(outcomes: Iterator[_Outcome]) -> Iterator[_Outcome]:
         if in_a_row >= _MOST_FAILURES_IN_A_ROW:
             raise _Stop(f"{in_a_row} traces in a row failed; see the server's log")
         yield outcome
-        kept_failing = isinstance(outcome, _Failed) and outcome.cause is _KeptFailing and outcome.wanted.started
-        in_a_row = in_a_row + 1 if kept_failing else 0
+        if isinstance(outcome, _Failed) and isinstance(outcome.fault, _KeptFailing) and outcome.wanted.is_listed:
+            in_a_row += 1
+        else:
+            in_a_row = 0
 
 
 def _about_tie(instant: datetime) -> str:
@@ -3691,15 +3801,16 @@ def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
 def _progress(trace: _Json) -> _Progress:
     raw_spans = trace["spans"]
     times = [_zoned_time(span.get(field)) for span in raw_spans for field in ("startedAt", "endedAt")]
-    started, last_active = (extreme(filter(None, times), default=_FIRST_INSTANT) for extreme in (min, max))
+    known_times = [instant for instant in times if instant] or [_FIRST_INSTANT]
+    progress = _Progress(started=min(known_times), last_active=max(known_times))
     try:
         spans = _read_spans(_CleanTrace(trace["traceId"], raw_spans, [()] * len(raw_spans), {}, []))
         trees = _build_trees(spans, trace["traceId"], reattach=True)
     except _NoRoot:
-        return _Progress(started, last_active, "a fragment of a run that is not stored yet", True, [], [])
+        return progress._replace(unfinished="a fragment of a run that is not stored yet")
     except _Fault:  # No wait would mend it, and `parse` reports it.
         parents = {str(span.get("spanId")): str(span.get("parentSpanId")) for span in raw_spans}
-        return _Progress(started, last_active, None, False, [top for top in parents if parents[top] not in parents], [])
+        return progress._replace(root_ids=[span_id for span_id, parent in parents.items() if parent not in parents])
     unfinished = None
     for tree in trees:
         last = tree.segments[-1]
@@ -3708,7 +3819,8 @@ def _progress(trace: _Json) -> _Progress:
     # Some stores keep only ended spans. There, an open span shows as a missing parent.
     lacks_span = any(tree.reattached or tree.root.type == _GENERATION for tree in trees)
     has_open_span = lacks_span or any(span.is_open for span in spans.values())
-    return _Progress(started, last_active, unfinished, has_open_span, [tree.root.id for tree in trees], trees)
+    root_ids = [tree.root.id for tree in trees]
+    return progress._replace(unfinished=unfinished, has_open_span=has_open_span, root_ids=root_ids, trees=trees)
 
 
 def _fetch_rows(mastra: _Mastra, trace_id: str, progress: _Progress) -> dict[str, list[_Json]]:
@@ -3722,11 +3834,8 @@ def _fetch_rows(mastra: _Mastra, trace_id: str, progress: _Progress) -> dict[str
         segments = [segment for tree in progress.trees for segment in tree.segments]
         scores = [row for segment in segments for row in mastra.span_scores(trace_id, segment.id)]
     found = {"metrics": metrics, "scores": scores, "feedback": mastra.rows("feedback", trace_id, {})}
-    return {
-        kind: [_cut_row(kind, row) for row in rows if row.get("traceId") in (None, trace_id)]
-        for kind, rows in found.items()
-        if rows
-    }
+    own = {kind: [row for row in rows or () if row.get("traceId") in (None, trace_id)] for kind, rows in found.items()}
+    return {kind: [_cut_row(kind, row) for row in rows] for kind, rows in own.items() if rows}
 
 
 def _may_be_priced_in_metrics(span: _Span) -> bool:
@@ -3741,6 +3850,7 @@ _UPLOAD_LIMIT_BYTES = 100 * _MIB
 _PART_TRACES, _PART_MIB = 1000, 50
 _PART_NAME = re.compile(r"part-(\d{1,9})\.")
 _NOTES_FOLDER = ".fetch"
+_NEW_STATE: _Json = {"source": {}, "pending": [], "nested": []}
 _TOO_LARGE = _Fault("it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection")
 _LINE_BREAKS_TO_TABS = bytes.maketrans(b"\r\n", b"\t\t")  # Like a line break, a tab is valid only outside strings.
 
@@ -3818,17 +3928,25 @@ class _Folder:
     """What a folder that `fetch` keeps knows of itself. The notes lie in `.fetch`, beside the parts:
 
     part-0001.json  The trace ids in part-0001.jsonl, which is decoded only if this is missing.
-    state.json      The attributes that `__init__` reads.
+    state.json      What `_load` reads.
     lock            Locked while a fetch runs.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._notes = path, path / _NOTES_FOLDER
         self.held: Final = set(chain.from_iterable(map(self._trace_ids, _parts_in(path))))
-        state = self._read_state()
-        self._source: _Json = state["source"]  # The server and the filters.
-        self._pending: dict[str, str | None] = state["pending"]  # Waiting and failed traces, with `only_if_root`.
-        self._nested: dict[str, str] = state["nested"]  # "TRACE SPAN" of the runs that were no roots, with their start.
+        state_path = self._notes / "state.json"
+        try:
+            self._load(json.loads(state_path.read_bytes()) if state_path.exists() else _NEW_STATE)
+        except (ValueError, TypeError, KeyError):
+            remedy = "remove it, and fetch a window that holds any waiting traces"
+            raise InvalidImport(f"{state_path} is damaged; {remedy}") from None
+
+    def _load(self, state: _Json) -> None:
+        self._source: _Json = dict(state["source"])  # The server and the filters.
+        # The traces that wait or have failed, and the listed runs that were no roots. Both go by `_Wanted.key`.
+        self._pending = dict.fromkeys((trace_id, span_id) for trace_id, span_id in state["pending"])
+        self._nested = {(trace_id, span_id): started for trace_id, span_id, started in state["nested"]}
         self._covered_until = _zoned_time(state.get("covered_until"))  # Its windows leave no gap before this.
 
     def bind(self, mastra: _Mastra, query: _Query) -> None:
@@ -3842,26 +3960,24 @@ class _Folder:
         self._source |= source
 
     def knows(self, wanted: _Wanted) -> bool:
-        return wanted.trace_id in self.held or f"{wanted.trace_id} {wanted.only_if_root}" in self._nested
+        return wanted.trace_id in self.held or wanted.key in self._nested
 
     def remembered(self) -> list[_Wanted]:
-        return [_Wanted(trace_id, only_if_root=span_id) for trace_id, span_id in self._pending.items()]
+        return [_Wanted(trace_id, only_if_root=span_id) for trace_id, span_id in self._pending]
 
     def remember(self, outcome: _Waiting | _Failed) -> _Waiting | _Failed:
         """Note a trace to ask for again, unless Mastra has lost one that was noted. Return what to tell of it."""
-        trace_id = outcome.wanted.trace_id
-        if isinstance(outcome, _Failed) and outcome.cause is _NotFound and trace_id in self._pending:
-            del self._pending[trace_id]
-            gone = _Fault("Mastra no longer has it, so it is not asked for again")
-            return _Failed(outcome.wanted, gone.about(trace_id))
-        self._pending[trace_id] = outcome.wanted.only_if_root
+        key = outcome.wanted.key
+        if isinstance(outcome, _Failed) and isinstance(outcome.fault, _NotFound) and key in self._pending:
+            del self._pending[key]
+            return _Failed(outcome.wanted, _Fault("Mastra no longer has it, so it is not asked for again"))
+        self._pending[key] = None
         return outcome
 
     def note_nested(self, wanted: _Wanted) -> None:
         if wanted.started:
-            self._nested[f"{wanted.trace_id} {wanted.only_if_root}"] = _iso(wanted.started)
-        else:
-            self._pending.pop(wanted.trace_id, None)
+            self._nested[wanted.key] = _iso(wanted.started)
+        self._pending.pop(wanted.key, None)
 
     def note_part(self, part: Path, trace_ids: list[str]) -> None:
         _write_whole(self._notes / f"{part.stem}.json", [json.dumps(trace_ids).encode()])
@@ -3872,17 +3988,18 @@ class _Folder:
         return self._covered_until if self._covered_until and self._covered_until < since else None
 
     def save(self, covered: tuple[datetime, datetime] | None) -> None:
-        self._pending = {trace_id: root for trace_id, root in self._pending.items() if trace_id not in self.held}
+        self._pending = dict.fromkeys(key for key in self._pending if key[0] not in self.held)
         if covered:
             since, until = covered
             window_start = _iso(since)
             self._nested = {run: started for run, started in self._nested.items() if started >= window_start}
             if not self.gap_before(since):
                 self._covered_until = max(self._covered_until or since, until)
-        state: _Json = {"source": self._source, "pending": self._pending, "nested": self._nested}
+        nested = [[*key, started] for key, started in self._nested.items()]
+        state: _Json = {"source": self._source, "pending": list(self._pending), "nested": nested}
         if self._covered_until:
             state["covered_until"] = self._covered_until.isoformat()
-        _write_whole(self._notes / "state.json", [json.dumps(state, indent=1).encode()])
+        _write_whole(self._notes / "state.json", [json.dumps(state).encode()])
 
     def _trace_ids(self, part: Path) -> list[str]:
         note = self._notes / f"{part.stem}.json"
@@ -3894,14 +4011,6 @@ class _Folder:
                 raise InvalidImport(f"{part}: {error}") from None
             _write_whole(note, [json.dumps(trace_ids).encode()])
         return trace_ids
-
-    def _read_state(self) -> _Json:
-        path = self._notes / "state.json"
-        empty: _Json = {"source": {}, "pending": {}, "nested": {}}
-        state: _Json = _json_or_none(path.read_bytes()) if path.exists() else empty
-        if any(type(_at(state, key)) is not dict for key in empty):
-            raise InvalidImport(f"{path} is damaged; remove it, and fetch a window that holds any waiting traces")
-        return state
 
 
 @contextmanager
@@ -4237,7 +4346,7 @@ def _lines_for_folder(job: _Fetch, folder: _Folder, console: _Console) -> Iterat
         if number == 0 and not isinstance(outcome, _Stopped):
             folder.save(job.covered())  # So that whatever a kill makes it forget shows as a gap.
         if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
-            outcome = _Failed(outcome.wanted, _TOO_LARGE.about(outcome.wanted.trace_id))
+            outcome = _Failed(outcome.wanted, _TOO_LARGE)
         if isinstance(outcome, _Waiting | _Failed):
             outcome = folder.remember(outcome)
         elif isinstance(outcome, _Nested):

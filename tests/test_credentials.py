@@ -178,3 +178,24 @@ def test_a_long_text_does_not_stall_the_search(unit):
 def test_a_password_that_is_a_plain_word_is_masked_in_the_error_alone():
     session = session_of(span("root", input="Is postgres up?", error="No answer from postgres://me:postgres@db"))
     assert (session.inputs, session.error) == ("Is postgres up?", f"No answer from postgres://me:{MASK}@db")
+
+
+@pytest.mark.parametrize("kind", ["memory_operation", "processor_run", "workflow_loop"])
+def test_an_error_that_an_earlier_turn_left_in_memory_is_masked_too(kind):
+    def recalled(secret):
+        return {"messages": [{"parts": [{"type": "error", "error": {"message": f"Bad key {secret}"}}]}]}
+
+    nodes = nodes_of(span("root", output=VENDOR_KEY), span("recall", "root", kind, output=recalled(VENDOR_KEY)))
+    assert (nodes["recall"].outputs, nodes["root"].outputs) == (recalled(MASK), MASK)
+
+
+@pytest.mark.parametrize("key", ["requestContextEntries", "targetMetadata", "tracingOptions"])
+def test_a_copy_under_another_name_is_masked_in_the_payload_and_its_preview(key):
+    value = {key: {"apiKey": "s3"}}
+    node = nodes_of(span("root", kind="scorer_run", input=value, inputPreview=json.dumps(value)[:-3]))["root"]
+    assert node.inputs == {key: {"apiKey": MASK}}
+    assert node.metadata["mastra"]["inputPreview"].endswith(f'"apiKey": "{MASK}')
+
+
+def test_an_id_inside_an_object_of_secrets_is_masked_only_if_it_looks_generated():
+    assert kept({"cookies": {"sessionId": GENERATED, "userId": "7"}}) == {"cookies": {"sessionId": MASK, "userId": "7"}}

@@ -188,3 +188,29 @@ def test_escaped_quotes_do_not_hide_the_end_of_a_line():
     lines = [json.dumps(trace(name, span("root", input='say "hi"'))) for name in "ab"]
     sessions, failures = run_import("\n".join(lines))
     assert ([session.inputs for session in sessions], failures) == (['say "hi"'] * 2, [])
+
+
+def test_a_light_trace_among_full_ones_is_named_by_its_id():
+    assert ids(run_import([trace("a"), LIGHT, FIRST["spans"][0]])[1]) == ["t", None]
+
+
+def test_a_cut_line_alone_does_not_speak_of_lost_traces():
+    assert "lost" not in run_import(f"{A}\n{B[:-9]}\n{C}")[1][0].error
+
+
+def test_a_short_stray_line_is_not_said_to_break_off():
+    assert "is not valid" in run_import(f"{A}\n```")[1][0].error
+
+
+def test_a_lost_trace_is_told_of_whatever_the_order_of_its_keys():
+    lines = [json.dumps(trace(name), sort_keys=True) for name in "bc"]
+    assert "are lost too" in run_import(f"{A}\n{lines[0][:50]}{lines[1]}")[1][0].error
+
+
+def test_an_id_beyond_ascii_is_read_as_utf_8_anywhere_in_the_file():
+    assert ids(run_import(json.dumps([trace("a"), trace("é")], ensure_ascii=False))[0]) == ["a", "é"]
+
+
+def test_an_escaped_quote_before_a_typo_does_not_hide_the_end_of_its_trace():
+    broken = json.dumps(trace("b", span("root", input='say "}', output=7))).replace(": 7", ": seven")
+    assert ids(run_import(f"[{A},{broken},{C}]")[0]) == ["a", "c"]

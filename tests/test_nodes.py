@@ -159,3 +159,26 @@ def test_a_value_that_only_resembles_a_marker_is_not(value):
 def test_a_null_result_is_bounded_only_where_outputs_were_hidden(step, attributes):
     nodes = nodes_of(span("root"), span("step", "root", "model_step", **step), span("tool", "step", "tool_call"))
     assert nodes["tool"].attributes == attributes
+
+
+@pytest.mark.parametrize(
+    ("chunk", "selectors"), [("text", ("/text", [])), ("reasoning", (None, ["/text"])), ("x", (None, []))]
+)
+def test_a_chunk_shows_its_text_as_answer_or_as_reasoning(chunk, selectors):
+    node = node_of("model_chunk", attributes={"chunkType": chunk}, output={"text": "Hm"})
+    assert (node.output_text_selector, node.reasoning_selectors) == selectors
+
+
+def test_any_span_shows_plain_text():
+    node = node_of("generic", input="Hi", output="Hello")
+    assert (node.input_text_selector, node.output_text_selector) == ("", "")
+
+
+def test_a_user_message_is_never_shown_as_the_system_prompt():
+    assert node_of("model_step", input=ASKED).system_prompt_selector is None
+
+
+def test_a_failed_call_keeps_the_name_of_the_model_that_failed():
+    step = span("step", "root", "model_step", metadata={"modelMetadata": {"modelId": "spare"}})
+    call = model("call", "step", "inference", model="main") | {"error": "401"}
+    assert nodes_of(span("root"), step, call)["call"].model == "main"

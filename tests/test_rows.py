@@ -149,3 +149,21 @@ def test_evaluation_names_are_valid_and_unique():
 def test_a_session_without_any_says_so(metadata):
     ((name, score, value, _),) = evaluations(SimpleNamespace(metadata=json.loads(metadata)))
     assert (name, score, value) == ("mastra_scores", None, "none")
+
+
+@pytest.mark.parametrize("holder", ["g", "step"])
+def test_rows_for_hidden_calls_under_a_model_span_count_once(holder):
+    spans = [span("root"), model("g", "root", "generation", 10), model("step", "g", "step", 10)]
+    next(each for each in spans if each["spanId"] == holder)["attributes"]["internalUsage"] = {"inputTokens": 7}
+    hidden = [row | {"metricId": f"hidden {row['name']}"} for row in metric_rows(holder, 4, 4)]
+    assert costs(imported(spans, metrics=metric_rows("g", 1, 2) + hidden)) == ({"root": "11"}, "metrics", True)
+
+
+def test_rows_for_a_span_without_usage_still_count():
+    assert costs(imported([span("root")], metrics=metric_rows("root", 1, 2)))[0] == {"root": "3"}
+
+
+@pytest.mark.parametrize(("key", "kept"), [("scoreId", 1), ("id", 1), ("noId", 2)])
+def test_a_row_is_known_by_its_id_or_else_by_its_content(key, kept):
+    rows = [{key: "1", "scorerId": "polite", "score": score} for score in (0, 1, 1)]
+    assert len(imported(scores=rows).metadata["mastra"]["scores"]) == kept

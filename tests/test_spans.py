@@ -86,3 +86,10 @@ def test_ids_are_repaired_so_that_links_still_hold():
     (session,), _ = run_import(trace("t\0", span("r\0"), span("child", "r\0")))
     assert session.external_id == "t\ufffd"
     assert [node.parent_external_id for node in session.nodes] == [None, "r\ufffd"]
+
+
+def test_a_repaired_trace_id_is_warned_of():
+    (session,), _ = run_import({"traceId": "t\0", "spans": [span("root")]})
+    assert session.metadata["mastra"]["warnings"] == [
+        "traceId: NUL or a lone surrogate in the trace's id became U+FFFD"
+    ]

@@ -44,6 +44,31 @@ FAILURES = {
         [ANSWERED, model("s", "root", "step", finishReason="content-filter")],
         FILTERED,
     ),
+    "model error that only the generation of an open run has": (
+        [OPEN, span("g", "root", "model_generation", error="boom")],
+        "boom",
+    ),
+    "durable model error without generations": ([DURABLE, span("s", "root", "model_step", error="boom")], "boom"),
+    "step tripwire without generations": (
+        [ANSWERED, model("s", "root", "step", finishReason="stop"), processor("s", output={"tripwire": "rude"})],
+        TRIPPED,
+    ),
+    "step tripwire that the generation marks too": (
+        [
+            ANSWERED,
+            model("g", "root", "generation", finishReason="tripwire"),
+            processor("g", output={"tripwire": "rude"}),
+        ],
+        TRIPPED,
+    ),
+    "tripwire known by its error's name": (
+        [ANSWERED, processor("root", error={"name": "TripWire", "message": "rude"})],
+        TRIPPED,
+    ),
+    "tripwire in a processor that is a memory operation": (
+        [ANSWERED, span("p", "root", "memory_operation", entityType="input_processor", output={"tripwire": "rude"})],
+        TRIPPED,
+    ),
     "failed workflow": ([workflow("failed")], "The workflow failed"),
     "model error in an open run": (
         [OPEN, model("g", "root", "generation", finishReason="error")],
@@ -93,6 +118,18 @@ SUCCESSES = {
     "a processor error that a durable agent outlived": [DURABLE, throwing("output processor: guard")],
     "a processor error under a good outcome": [span("root", outcome="success"), throwing("output processor: guard")],
     "a retried tripwire without steps": [ANSWERED, verdict(1, tripwire="vague"), verdict(2)],
+    "a tripwire that a durable agent ignored": [
+        DURABLE,
+        model("g", "root", "generation", finishReason="stop"),
+        processor("root", output={"tripwire": "rude"}),
+    ],
+    "a failed step in a workflow that went on": [workflow("success"), span("s", "root", "workflow_step", error="x")],
+    "a retried tripwire in a generation that gives no finish reason": [
+        ANSWERED,
+        model("g", "root", "generation"),
+        model("step", "g", "step", finishReason="retry"),
+        processor("step", output={"tripwire": "vague"}),
+    ],
     "a limit": [span("root", outcome="limit"), model("g", "root", "generation", finishReason="length")],
     "a recovered run": [
         span("root", outcome="interrupted", output={"status": "interrupted"}),
@@ -177,6 +214,8 @@ FAILED_STEP, ABORTED_RUN = {"error": {"message": "timeout"}}, {"output": {"statu
         (ABORTED_RUN, {}, {}, CUT_OFF),
         (ABORTED_RUN, {"attributes": {"finishReason": "tool-calls"}}, {}, None),
         ({}, {}, {}, None),
+        ({}, {}, {"error": "boom", "attributes": {"success": False}}, "boom"),
+        (ABORTED_RUN, {"attributes": {"finishReason": "aborted"}}, {}, CUT_OFF),
         ({}, FAILED_STEP, {"output": 0}, None),
         ({}, FAILED_STEP, {"attributes": {"success": True}}, None),
         ({}, FAILED_STEP, {"spanType": "client_tool_call"}, None),

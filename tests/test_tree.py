@@ -207,3 +207,36 @@ def test_a_scorer_of_another_trace_keeps_its_calls():
     scorer = span("scorer", kind="scorer_run", metadata={"targetTraceId": "other"})
     call = nodes_of(scorer, model("call", "scorer", "inference", 7))["call"]
     assert (call.node_type, call.tokens.input_tokens) == ("llm_call", 7)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [({"end": 5}, {}), ({}, {"input": "Again"}), ({"runId": None}, {"runId": None}), ({"kind": "workflow_run"},) * 2],
+    ids=["the first has ended", "new input", "no run id", "workflows"],
+)
+def test_any_other_unmarked_run_is_a_session_of_its_own(first, second):
+    spans = span("a", **{"end": None, "runId": "1"} | first), span("b", **{"start": 9, "runId": "1"} | second)
+    assert ids(run_import(trace("t", *spans))[0]) == ["t", "t:b"]
+
+
+def test_a_run_id_may_lie_in_the_metadata():
+    spans = span("a", metadata={"runId": "1"}), span("b", start=1, metadata={"runId": "2"})
+    note = span("note", kind="generic", start=2, metadata={"runId": "1"})
+    assert [ids(session.nodes) for session in run_import(trace("t", *spans, note))[0]] == [["a", "note"], ["b"]]
+
+
+def test_a_parentless_span_joins_the_root_of_its_run_and_never_a_generation():
+    spans = span("a", runId="1"), span("b", start=1, runId="2"), model("g", "b", "generation", start=1) | {"runId": "2"}
+    sessions, _ = run_import(trace("t", *spans, span("note", kind="generic", start=2, runId="2")))
+    assert (sessions[1].nodes[-1].external_id, sessions[1].nodes[-1].parent_external_id) == ("note", "b")
+
+
+def test_a_judge_is_no_root_beside_a_run_but_is_one_alone():
+    judge = span("judge", start=-1, metadata={"targetTraceId": "t"})
+    assert parents(judge, span("root", "outside")) == {"root": None, "judge": "root"}
+    assert parents(judge) == {"judge": None}
+
+
+def test_the_last_segment_is_the_latest_wherever_it_hangs():
+    spans = span("first"), model("g", "first", "generation"), resumption("second", "first", output="2")
+    assert session_of(*spans, resumption("third", "g", start=400, output="3")).outputs == "3"

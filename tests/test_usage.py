@@ -2,7 +2,7 @@ from decimal import Decimal, localcontext
 
 import pytest
 
-from builders import COUNTERS, error_of, model, nodes_of, resumption, session_of, span, total
+from builders import COUNTERS, REATTACH, at, error_of, model, nodes_of, resumption, session_of, span, total
 
 ROOT = span("root")
 
@@ -250,3 +250,68 @@ def test_a_cost_that_is_redacted_or_not_in_dollars_is_missing(amount, unit):
 @pytest.mark.parametrize("cost", [-0.1, "free", True, {}, "NaN", "Infinity", "1e131072", "1e-16384"])
 def test_a_malformed_cost_fails(cost):
     assert "span 'g', attributes.costContext.estimatedCost" in error_of(ROOT, generation(cost=cost))
+
+
+def test_a_cache_hit_without_a_processors_span_is_known_by_its_empty_request():
+    step, hit = call("hit", "g", 10)
+    assert tokens(generation(10), step, hit | {"input": {}}) == {}
+
+
+def test_a_durable_agents_cache_hit_is_marked_beside_its_step():
+    spans = generation(30), *call("a", "g", 10, stepIndex=0), *call("hit", "g", 20, start=1, stepIndex=1)
+    assert tokens(*spans, cache("g", True, step=1)) == {"a": 10}
+
+
+@pytest.mark.parametrize("spans", [resumed(None, None, 70), resumed(30, 20, 40)], ids=["cumulative", "own"])
+def test_a_cache_hit_that_waited_for_approval_is_not_billed_through_its_repeat(spans):
+    assert tokens(*spans, cache("b step", True)) == {"a": 10, "c": 40}
+
+
+def test_without_steps_a_durable_agents_next_call_is_no_repeat_even_if_it_used_as_much():
+    first, second = model("a", "root", "inference", 20), model("b", "again", "inference", 20, stepIndex=1)
+    assert tokens(first, resumption("again", "root"), second) == {"a": 20, "b": 20}
+
+
+def test_a_suspended_generation_with_a_cost_but_no_usage_is_not_carried_over():
+    again = resumption("again", "root"), generation(cost=0.2, name="h", parent="again")
+    assert costs(generation(cost=0.1), *again) == {"root": "0.3"}
+
+
+@pytest.mark.parametrize(("reason", "expected"), [("aborted", {"a": 10, "b": 20}), ("stop", {"g": 10})])
+def test_an_aborted_generations_total_leaves_out_the_call_whose_tool_was_cut_off(reason, expected):
+    spans = model("g", "root", "generation", 10, finishReason=reason), *call("a", "g", 10), *call("b", "g", 20, start=1)
+    assert tokens(*spans) == expected
+
+
+@pytest.mark.parametrize(("number", "expected"), [(0, ["a"]), (1, ["a", "b"])])
+def test_an_empty_open_step_under_the_last_ones_number_is_no_call(number, expected):
+    stray = model("stray", "g", "step", start=1, end=None, stepIndex=number), model("b", "stray", "inference", start=1)
+    assert calls(generation(), *call("a", "g", stepIndex=0), *stray) == expected
+
+
+def test_a_judges_bare_step_after_the_generation_does_not_count():
+    assert tokens(generation(10), model("judge", "root", "step", 99, start=100, end=110)) == {"g": 10}
+
+
+@pytest.mark.parametrize("lost", ["root", "again"])
+def test_a_resumed_run_that_lost_one_segments_span_keeps_its_ending_and_its_total(lost):
+    run = {"runId": "1", "entityId": "support"}
+    spans = [span("root", input="Hi", output={"status": "suspended"}), *resumed(None, None, 70)]
+    for each in spans:
+        each |= run | ({"parentSpanId": "root"} if each["spanId"] == "again" else {})
+        if each["spanId"] == "g":
+            each["attributes"]["finishReason"] = "suspended"
+        if each["spanId"] == "h":
+            each |= {"metadata": {"resumed": True}, "startedAt": at(200), "endedAt": at(300)}
+    left = [each for each in spans if each["spanId"] != lost]
+    session = session_of(*left, params=REATTACH)
+    assert (session.status, total(session)) == ("completed", 70)
+    assert "missing_parents" in error_of(*left)
+
+
+def test_hidden_calls_add_to_the_tokens_of_the_model_span_that_holds_them():
+    assert tokens(model("g", "root", "generation", 10, internalUsage={"inputTokens": 7})) == {"g": 17}
+
+
+def test_a_generation_that_reported_nothing_may_have_cost_something():
+    assert costs(*TWO_CALLS, generation(name="h"), *call("c", "h")) == {"g": "0.1"}
