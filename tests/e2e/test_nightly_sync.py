@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shutil
 import socket
+import time
 from datetime import datetime
 
 import pytest
@@ -22,8 +23,8 @@ def support_sessions(kitaru):
     """Return the sessions of the recipe's agent that began after a time, since these tests share that agent."""
     kitaru.shell(readme.command("agent register"), AGENT=AGENT)
 
-    def since(time):
-        start = datetime.fromisoformat(time)
+    def since(instant):
+        start = datetime.fromisoformat(instant)
         return [each for each in kitaru.sessions(AGENT) if datetime.fromisoformat(each["started_at"]) >= start]
 
     return since
@@ -56,6 +57,7 @@ def test_two_nights_with_an_approval_between_leave_each_run_in_kitaru_once_and_f
     app, first_day = apps(version, store), now()
     early, waiting, _of_another_agent = app.run("tool_run"), app.run("approved"), app.run("scored")
     evening = now()
+    time.sleep(1)  # The first night covers the time up to one `settle` before it, and the second must leave no gap.
 
     first_night = sync(app, first_day, settle=1)
     assert first_night.returncode == 0, first_night.stderr
