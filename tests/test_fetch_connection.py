@@ -152,6 +152,27 @@ def test_fetching_stays_close_to_its_consumer(stub):
     payloads.close()
 
 
+def test_a_consumer_that_leaves_ends_the_retries(stub, clock, monkeypatch):
+    stub.hold([trace("a"), trace("b", span("root", start=1))])
+    stub.always("/traces/b", refusal(429, retry_after=1))
+    waiters, is_waiting, has_left = [], threading.Event(), threading.Event()
+
+    def sleep_until_left(seconds):
+        waiters.append(threading.current_thread())
+        is_waiting.set()
+        has_left.wait(10)
+        clock.seconds += seconds
+
+    monkeypatch.setattr(clock, "sleep", sleep_until_left)
+    payloads = importer.fetch(SINCE | {"concurrency": 1})
+    next(payloads)
+    assert is_waiting.wait(10)
+    payloads.close()
+    has_left.set()
+    waiters[0].join(10)
+    assert stub.fetched() == ["a", "b"]
+
+
 def test_the_command_writes_a_trace_on_each_line(cli, stub, monkeypatch):
     traces = [trace("a", span("root", input="two\nlines \u2028 é")), trace("b")]
     stub.hold(traces)

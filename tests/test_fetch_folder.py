@@ -124,7 +124,8 @@ def test_a_backfill_that_is_killed_goes_on_where_its_parts_end(sync, stub):
     with fetch_in_progress(stub, "f", "--max-traces", "2", "--concurrency", "1") as process:
         assert [process.stdout.readline() for _ in "12"] == ["parts/part-0001.jsonl\n", "parts/part-0002.jsonl\n"]
     assert process.returncode == -signal.SIGKILL
-    assert (sync(), sorted(stub.fetched())) == ((0, "parts/part-0003.jsonl\n", ""), ["e", "f", "g"])
+    assert sync("--since", at(3)) == (0, "parts/part-0003.jsonl\n", "")
+    assert sorted(stub.fetched()) == ["e", "f", "g"]
     assert parts() == [["a", "b"], ["c", "d"], ["e", "f", "g"]]
 
 
@@ -312,7 +313,10 @@ def test_trace_ids_fit_any_filters_and_leave_them_as_they_are(sync, stub):
 
 
 def test_a_mistyped_address_does_not_claim_the_folder(sync, stub):
-    assert (sync("--prefix", "/typo")[0], sync()[0]) == (2, 0)
+    assert sync("--prefix", "/typo")[0] == 2
+    with serving() as other:
+        assert sync("--url", other.url, "--trace-id", "a")[0] == 2
+    assert sync()[0] == 0
 
 
 def test_a_folder_refuses_unfinished_traces(sync, stub):
@@ -367,6 +371,24 @@ def test_damaged_notes_are_refused_rather_than_forgotten(sync, stub, content):
     status, _, errors = sync()
     assert status == 2
     assert "state.json is damaged" in errors
+
+
+def test_the_notes_do_not_grow_with_what_no_longer_matters(sync, stub):
+    stub.routes = {"branches"}
+    elsewhere = trace("elsewhere", span("root"), span("nested", "root", entityId="a"))
+    stub.hold([elsewhere, trace("approved", SUSPENDED | {"entityId": "a"})])
+    sync("--agent", "a")
+    stub.put(run_at("approved", 0, entityId="a"))
+    sync("--agent", "a", "--since", at(1))
+    notes = Path("parts/.fetch/state.json").read_text()
+    assert (parts(), "elsewhere" in notes, "approved" in notes) == ([["approved"]], False, False)
+
+
+def test_a_tie_that_has_been_named_leaves_no_gap(sync, stub):
+    stub.hold([*(run_at(f"s{n}", 1, kind="scorer_run") for n in range(110)), run_at("a", 2)])
+    stub.unlisted = {"s30"}
+    assert sync()[0] == 1
+    assert sync("--since", at(2)) == (0, "", "")
 
 
 def test_a_gap_between_windows_is_named_until_a_run_covers_it(sync, stub):

@@ -68,8 +68,10 @@ def test_a_time_ago_goes_by_the_servers_clock(cli, stub, clock, ago, seconds, sk
 def test_a_filter_speaks_of_the_root(cli, stub, flags, fields):
     stub.routes = {"branches"}
     inside = trace("inside", span("root"), span("tool", "root", "tool_call"), span("nested", "tool", **fields))
-    near_miss = run_at("other", 0, entityId="é&x", kind="generic", tags=["x"])
-    stub.hold([inside, near_miss, run_at("match", 0, **fields)])
+    other_kind = "agent_run" if "kind" in fields else "workflow_run"
+    near_miss = run_at("other", 0, entityId="é&x", kind=other_kind, tags=["x"])
+    near_miss_outside = run_at("outside", 0, parent="tracer", entityId="é&x", kind=other_kind, tags=["x"])
+    stub.hold([inside, near_miss, near_miss_outside, run_at("match", 0, **fields)])
     status, output, errors = cli("fetch", "--since", at(0), *flags)
     assert (status, printed(output), errors) == (0, ["match"], "")
 
@@ -112,6 +114,17 @@ def test_a_tie_that_cannot_be_listed_in_full_is_a_failure_that_names_its_instant
     imported, (error,) = pull()
     assert sorted([*imported, "t030"]) == names(traces)
     assert at(5) in error
+
+
+def test_running_traces_in_a_tie_do_not_hide_that_duckdb_has_not_listed_it_in_full(stub, pull):
+    stub.hold([*runs([5] * 60, kind="scorer_run"), *(trace(n, span("root", start=5, end=None)) for n in "ab")])
+    stub.counts_twice, stub.unlisted = True, {"t030"}
+    assert f"more traces started at {at(5)}" in pull().errors[0]
+
+
+def test_a_window_that_starts_just_after_a_long_tie_passes_it(stub, pull):
+    stub.hold([*runs([4] * 110), run_at("b", 4.001)])
+    assert pull(since="2026-01-01T00:00:04.000500Z") == (["b"], [])
 
 
 def test_an_early_end_names_a_time_no_later_than_a_tie_that_was_not_listed(stub, pull):

@@ -120,6 +120,12 @@ def test_without_the_scores_route_each_segment_of_each_root_is_asked(stub):
     assert sorted(row["spanId"] for row in fetched()[0]["scores"]) == ["again", "root", "second"]
 
 
+def test_a_server_with_no_route_for_scores_at_all_still_delivers(stub, pull):
+    stub.hold([trace("a"), trace("b")])
+    stub.hooks.append(lambda request: refusal(404, "Not found") if request.path.endswith("/scores") else None)
+    assert pull() == (["a", "b"], [])
+
+
 def test_with_the_scores_route_the_run_is_not_asked(stub, pull):
     stub.be_duckdb()
     stub.hold([trace("a")])

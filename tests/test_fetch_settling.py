@@ -16,6 +16,7 @@ UNFINISHED = {
     "resumed and running": [span("root", start=5, **SUSPENDED), resumption("again", "root") | {"endedAt": None}],
     "suspended again": [span("root", start=5, **SUSPENDED), resumption("again", "root", **SUSPENDED)],
     "first of two roots running": [span("root", start=5, end=None), span("second", start=6)],
+    "second of two roots running": [span("root", start=5), span("second", start=6, end=None)],
     "open span": [span("root", start=5, end=NOW - 599), span("tool", "root", "tool_call", start=6, end=None)],
     "absent parent": [span("root", start=5, end=NOW - 599), span("child", "not stored yet", "generic", start=6)],
 }
@@ -164,6 +165,14 @@ def test_a_fragment_waits_for_its_root(cli, stub, top):
 )
 def test_a_trace_that_will_not_change_is_taken(stub, pull, spans):
     stub.hold([trace("t", *spans)])
+    assert pull() == (["t"], [])
+
+
+def test_a_run_that_only_branches_show_waits_ten_settles_as_its_parent_may_still_be_running(stub, pull, clock):
+    stub.routes = {"branches"}
+    stub.hold([trace("t", span("helper", "absent", end=NOW - 599))])
+    assert "1 waiting trace" in pull().errors[0]
+    clock.sleep(1)
     assert pull() == (["t"], [])
 
 

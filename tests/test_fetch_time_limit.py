@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+import time
 
 import pytest
 
@@ -117,6 +119,17 @@ def test_a_fetch_cuts_its_waits_short(stub, pull, clock, monkeypatch, cause):
     imported, (error,) = pull(concurrency=1)
     assert (imported[:2], "c" in imported, LIMIT in error, first_time_in(error)) == (["a", "b"], False, True, at(2))
     assert clock.waited <= 30
+
+
+def test_a_request_that_hangs_is_given_up_at_the_limit(stub, pull, clock, monkeypatch):
+    monkeypatch.setattr(importer, "time", time)
+    monkeypatch.setattr(importer, "_LOADED_AT", time.monotonic())
+    monkeypatch.setenv(LIMIT, "0.2")
+    is_over, has_answered = threading.Event(), threading.Event()
+    stub.when("/traces", lambda: (is_over.wait(10), has_answered.set()))
+    (error,) = pull().errors
+    assert (LIMIT in error, has_answered.is_set()) == (True, False)
+    is_over.set()
 
 
 def test_a_fetch_does_not_wait_past_the_limit_for_the_end_of_its_window(pull, clock, monkeypatch):
