@@ -4343,7 +4343,7 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
 def _lines_for_folder(job: _Fetch, folder: _Folder, console: _Console) -> Iterator[tuple[str, bytes]]:
     """Yield each delivered trace, and have the folder note the others."""
     for number, outcome in enumerate(job.outcomes()):
-        if number == 0 and not isinstance(outcome, _Stopped):
+        if number == 0 and job.covered() and not isinstance(outcome, _Stopped):
             folder.save(job.covered())  # So that whatever a kill makes it forget shows as a gap.
         if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
             outcome = _Failed(outcome.wanted, _TOO_LARGE)
