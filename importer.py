@@ -255,8 +255,10 @@ def _task_deadline() -> float:
 _NEXT_IN_ARRAY = re.compile(rb"[^ \t\r\n,]")
 # Between top-level items, pass over the BOMs of joined files, empty arrays, and what is left of a broken array.
 _NEXT_AT_TOP = re.compile(rb"[^ \t\r\n,\[\]\xef\xbb\xbf]|\[(?!\s*\])")
-# A line that is not indented, or that begins a compact trace: where reading goes on after broken JSON.
-_LINE_OF_NEW_ITEM = re.compile(rb'\n(?=[^\s,\]}]|[ \t]+\{"(?:traceId|data|trace)"|\Z)')
+# A line that is not indented, or that begins a trace near the margin: where reading goes on after broken JSON.
+_LINE_OF_NEW_ITEM = re.compile(
+    rb'\n(?=[^\s,\]}]|[ \t]+\{"(?:traceId|data|trace)"|[ \t]{1,4}\{\s+"traceId": "[^"]*",\s+"spans"|\Z)'
+)
 _BRACKET_QUOTE_OR_ESCAPE = re.compile(rb'[][{}"]|\\.')
 _NAMED_TRACE = re.compile(rb'"traceId"\s*:\s*"([\w.:/-]{1,200})"(\s*,\s*"spans")?')  # Only for what fails.
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
@@ -264,6 +266,7 @@ _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false al
 )
 _ERROR_ENTRY = re.compile(r'"error"\s*:\s*[^\sn]')  # Any but null.
 _FIRST_WINDOW, _SMALLEST_WINDOW, _WINDOW_GROWTH = _MIB, _MIB // 8, 32
+_MOST_LONG_SEARCHES = 5  # After so many broken items, none is sought past its own lines: the time stays linear.
 _BRACKET_FLOOD = 10**6  # The depth at which the search for an item's end gives up.
 _LINE_COUNT_BLOCK = 2**16
 _FETCH_ERROR_KEY = "fetchError"  # A fetcher cannot yield a failure, so it yields an object with this key instead.
@@ -304,7 +307,7 @@ class _Decoded(NamedTuple):
     value: Any
     # Two slow searches of the value are skipped where its text shows that they would find nothing.
     needs_repair: bool  # It may hold something that Kitaru cannot store.
-    holds_error: bool  # It may have an `error` at some depth.
+    holds_error: bool  # It may have an error or a tripwire at some depth.
 
 
 class _Index(NamedTuple):
@@ -333,15 +336,15 @@ _FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 def _decoded(value: Any, text: str) -> _Decoded:
     has_unstorable_escape = "\\" in text and bool(_UNSTORABLE_ESCAPE.search(text))
-    return _Decoded(value, has_unstorable_escape, bool(_ERROR_ENTRY.search(text)))
+    return _Decoded(value, has_unstorable_escape, '"tripwire' in text or bool(_ERROR_ENTRY.search(text)))
 
 
 def _breaks_off(error: json.JSONDecodeError) -> bool:
     """Tell whether the text merely ends too soon."""
     longest_cut_token = len(r"\ud83d\ude00")
-    if error.doc and not error.pos:
-        return error.msg.startswith("Unterminated string")
-    return error.pos >= len(error.doc) - longest_cut_token or error.msg.startswith("Unterminated string")
+    has_begun = error.pos > 0 or not error.doc
+    is_near_end = error.pos >= len(error.doc) - longest_cut_token
+    return (has_begun and is_near_end) or error.msg.startswith("Unterminated string")
 
 
 class _Scanner:
@@ -351,7 +354,7 @@ class _Scanner:
         self._data = data
         self._window = _FIRST_WINDOW
         self._lines_end = 0
-        self._is_damaged = False  # From then on no item is sought past its own lines, which keeps the time linear.
+        self._broken_items = 0
 
     def items(self) -> Iterator[tuple[_Item, str, Any]]:
         """Yield each item with its text and its value, unless it cannot be decoded.
@@ -368,14 +371,14 @@ class _Scanner:
             if in_array or token[0] == b"{":
                 end, text, value = self._read(start, "utf-8" if position == 1 else "latin-1")
             if end is None:
-                self._is_damaged, in_array = True, False
+                self._broken_items, in_array = self._broken_items + 1, False
             offset = end or self._end_of_lines(start)
             yield _Item(position, start, offset, whole=end is not None), text, value
         if in_array:
             yield _Item(position + 1, len(self._data), len(self._data), whole=False), "", None
 
     def _read(self, start: int, encoding: str) -> tuple[int | None, str, Any]:
-        stop = self._end_of_lines(start) if self._is_damaged else len(self._data)
+        stop = self._end_of_lines(start) if self._broken_items >= _MOST_LONG_SEARCHES else len(self._data)
         try:
             text, value = self._decode_in_window(start, stop, encoding)
             return start + len(text.encode(encoding)), text, value
@@ -455,10 +458,12 @@ class _Payload:
         except (ValueError, RecursionError) as error:
             raise self._explain(item, error) from None
 
-    def named_trace(self, item: _Item, must_have_spans: bool) -> str | None:
+    def named_trace(self, item: _Item, must_open_it: bool) -> str | None:
         """Return the first trace id in the text of an item that could not be read as a trace."""
         named = _NAMED_TRACE.search(self.data, item.start, item.end)
-        return named[1].decode() if named and (named[2] or not must_have_spans) else None
+        if not named or (must_open_it and not (named[2] and self._opens(item, named.start()))):
+            return None
+        return named[1].decode()
 
     def _explain(self, item: _Item, error: ValueError | RecursionError) -> _Fault:
         for start, kind in _WRONG_FILE_STARTS.items():
@@ -549,7 +554,7 @@ def _identify(payload: _Payload, item: _Item, scanned: Any) -> tuple[str, _Json]
 
 
 def _item_failure(payload: _Payload, item: _Item, fault: _Fault) -> _Failure:
-    trace_id = payload.named_trace(item, must_have_spans=isinstance(fault, _NoTrace))
+    trace_id = payload.named_trace(item, must_open_it=isinstance(fault, _NoTrace))
     if isinstance(fault, _FetchError):
         return _Failure(item.position, trace_id, str(fault))
     return _Failure(item.position, trace_id, fault.about(trace_id) if trace_id else f"item {item.position}: {fault}")
@@ -625,22 +630,37 @@ _CERTAIN = 3  # Any text.
 _PASSWORD = 4  # Numbers too.
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_NAME_QUALIFIER = r" (by|for) .*|( (\d+|v|prod|production|dev|test|staging|live|value|string|header|hash|confirm\w*))+$"
-_DESCRIPTION = (  # A name that only tells about a credential, or a key or token of a kind that opens nothing.
-    r"\b(ids?|name|user|username|email|role|scopes?|type|method|provider|status|url|address|symbol|host|region|at)$"
-    r"|^(is|has|use|requires?|forgot) |rate ?limit"
-    r"|\b(idempotency|dedupe?|cache|public|publishable|primary|foreign|partition|sort|routing|object|s 3|storage|file"
-    r"|row|record|order|message|page|continuation|cursor|sync|design|map) ?(keys?|tokens?|sid|pin)$"
+# These patterns are searched for in a name's lower-case words. English puts the subject last, so that "api key name" is
+# a name and "smtp password" a password, once any qualifier is taken off.
+_NAME_QUALIFIER = (
+    r" (by|for) .*"
+    r"|( (\d+|v|prod|production|dev|test|staging|live|old|new|ro|rw|plain|value|string|header|hash|confirm\w*))+$"
 )
-_CREDENTIAL_NAMES = {  # Searched for in a name's lower-case words, in this order.
-    _PASSWORD: r"(pass ?(word|wd|phrase|code)s?|pwd|\b(pw|pin|pin code|otp))$",
-    _CERTAIN: r"(secrets?|jwt|bearer|(api|access|private|secret|signing|encryption) ?keys?"
-    r"|(access|refresh|auth|session|api|bearer|\bid) ?token|(^|set |session |auth )cookies?"
-    r"|(^|proxy |x |http )authori[sz]ation|(^|smtp|imap|mail|db|sql|redis|ftp|admin|user|proxy) ?pass)$",
-    _LIKELY: r"(tokens?|credentials?|creds|auth)$",
-    _POSSIBLE: r"token|secret|cookie|credential|authori[sz]ation|authentication|sess(ion)?id|^conn"
-    r"|(keys?|auth|pass|password)\b|\b(pat|sid|sig|signature|dsn)\b",
-}
+_ABOUT_A_CREDENTIAL = (
+    r"\b(ids?|name|user|username|email|role|scopes?|type|method|provider|status|url|address|symbol|host|region|at)$"
+)
+_OPENS_NOTHING = (
+    r"\b(idempotency|dedupe?|cache|public|publishable|foreign|partition|sort|routing|object|s 3|file|row|record|order"
+    r"|project|message|page|continuation|cursor|sync|design|(?<!azure )storage|(?<!cosmos )primary)"
+    r" ?(keys?|tokens?|sid)$"
+)
+_NAME_PATTERNS = (  # The first match wins.
+    (_ABOUT_A_CREDENTIAL, _HARMLESS),
+    (_OPENS_NOTHING, _HARMLESS),
+    (r"^(is|has|use|requires?|forgot|max|min|total|map) |rate ?limit", _POSSIBLE),  # Mostly a flag or a count.
+    (r"(pass ?(word|wd|phrase|code)s?|pwd|\b(pw|pin|pin code|otp))$", _PASSWORD),
+    (r"(secrets?|jwt|bearer)$", _CERTAIN),
+    (r"(api|access|private|secret|signing|encryption) ?keys?$", _CERTAIN),
+    (r"(access|refresh|auth|session|api|bearer|\bid) ?token$", _CERTAIN),
+    (r"(^|set |session |auth )cookies?$", _CERTAIN),
+    (r"(^|proxy |x |http )authori[sz]ation$", _CERTAIN),
+    (r"(^|smtp|imap|mail|db|sql|redis|ftp|admin|user|proxy) ?pass$", _CERTAIN),
+    (r"(tokens?|credentials?|creds|auth)$", _LIKELY),
+)
+_MENTIONS_A_CREDENTIAL = (  # Anywhere in the name.
+    r"token|secret|cookie|credential|authori[sz]ation|authentication|sess(ion)?id|^conn"
+    r"|(keys?|auth|pass|password)\b|\b(pat|sid|sig|signature|dsn)\b"
+)
 _VENDOR_PREFIXES = (
     r"sk-|[sr]k_(?:live|test)_|sk_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|GOCSPX-|hf_|gsk_"
     r"|xai-|pplx-|r8_|npm_|SG\.|shpat_|pcsk_|tvly-|lsv2_|sb_secret_|sbp_|dop_v1_|nvapi-|vck_|lin_api_|ntn_|dapi"
@@ -652,12 +672,13 @@ _TELLING_FORMS = (  # A pattern whose group may be a secret, and how much that f
     (r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)", _CERTAIN),
     (r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))", _CERTAIN),
     (r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)", _CERTAIN),
-    (r"://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@", _CERTAIN),
+    (r"(?<!http)(?<!https)://[^/:\s\"]*:([^/\s\"]+)@", _CERTAIN),
+    (r"https?://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@", _CERTAIN),  # Unless that is a port, and a query follows.
     (r"://([^/:@\s]+)@", _POSSIBLE),
-    (r"[Bb]earer +([\w.~+/=-]+)", _LIKELY),
+    (r"(?:[Bb]earer|BEARER) +(?!authentication|authori[sz]ation)([\w.~+/=-]+)", _LIKELY),
     (r"(?:Basic|Token|(?i:api[ _-]?key)(?: [a-z]+)?:?) +([\w+/=-]+)", _POSSIBLE),
 )
-_ENTRY_NAME = r"""(?<![\w.-])([\w.-]{1,64})\\{0,7}["']? {0,4}([:=]) {0,4}"""
+_ENTRY_NAME = r"""(?<![\w.-])([\w.-]{1,64})\\{0,7}["']? {0,4}([:=])(?:\s{0,16}(?=")| {0,4})"""
 _JSON_STRING = r'"((?:[^"\\]|\\.)*)'
 _ENTRY_VALUE = (  # Quoted in one of three ways, a flat array, or bare.
     rf"""{_JSON_STRING}|\\+"([^"\\]*)|'([^']*)|(?P<array>\[[^][]*\])|(?P<bare>[^\s&;"'\\{{\[][^\s&;"'\\]*)"""
@@ -666,11 +687,11 @@ _WORD_OR_NUMBER = r"\W{0,4}([^\W\d_]{0,12}|[\d.]{1,12}|0x[\da-fA-F]{40})\W{0,4}"
 _UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
 
 _COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts on spans.
-    "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata error".split()
+    "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata".split()
 )
-_FIELDS_WITH_TEXT = ("input", "output", "error", "attributes", "metadata", "requestContext")
 _PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
-_SHORTEST_ECHO = 8
+_SHORTEST_ECHO, _MOST_ECHOES = 8, 100
+_ORDINARY_TEXT = rf"{_WORD_OR_NUMBER}|[A-Z]?[a-z_./-]+|{_UUID}"
 
 
 @lru_cache(maxsize=2**12)
@@ -678,12 +699,25 @@ def _suspicion(name: str, inherited: int = _HARMLESS) -> int:
     """Say how surely a name means a credential, inside an object that hands down `inherited`."""
     words = " ".join(_WORD.findall(name[-100:])).lower()
     subject = re.sub(_NAME_QUALIFIER, "", words)  # Of secretsByName or OPENAI_KEY_PROD.
-    if re.search(_DESCRIPTION, subject):
-        return _POSSIBLE if inherited >= _CERTAIN else _HARMLESS
-    for level, pattern in _CREDENTIAL_NAMES.items():
-        if re.search(pattern, words if level == _POSSIBLE else subject):
+    for pattern, level in _NAME_PATTERNS:
+        if re.search(pattern, subject):
+            if level == _HARMLESS:  # An id in `secrets`, or a session's in `cookies`, may still be one.
+                may_be_one = inherited >= _CERTAIN or (inherited and "session" in words)
+                return _POSSIBLE if may_be_one else _HARMLESS
             return max(level, inherited)
+    if re.search(_MENTIONS_A_CREDENTIAL, words):
+        return max(_POSSIBLE, inherited)
     return inherited
+
+
+def _handed_down(name: str, inherited: int) -> int:
+    """`secrets` holds nothing else, while `cookies` also holds preferences, and `auth` mostly says who the user is."""
+    suspicion = _suspicion(name, inherited)
+    if suspicion and re.search(r"(?i)auth(?!or\b)|pin$", name):
+        return _POSSIBLE
+    if suspicion and "cookie" in name.lower():
+        return min(suspicion, _LIKELY)
+    return min(suspicion, _CERTAIN)
 
 
 def _is_secret(text: str, suspicion: int) -> bool:
@@ -721,21 +755,23 @@ def _find_secrets(text: str) -> list[tuple[int, int]]:
         if _is_secret(match[1], suspicion)
     ]
     if "=" in text or ":" in text:
-        places += _find_secret_entries(text)
+        places += _find_secret_entries(text, _POSSIBLE)
+        places += _find_secret_entries(text, _CERTAIN)  # Also inside a value that the first search passed over.
     return sorted(places)
 
 
-def _find_secret_entries(text: str) -> Iterator[tuple[int, int]]:
+def _find_secret_entries(text: str, least_suspicion: int) -> Iterator[tuple[int, int]]:
     """Find credentials by their names in a query, a connection string, a header or JSON text."""
     names, values, strings = map(re.compile, (_ENTRY_NAME, _ENTRY_VALUE, _JSON_STRING + '"'))
     offset = 0
     while name := names.search(text, offset):
         suspicion, offset = _suspicion(name[1]), name.end()
-        value = values.match(text, offset) if suspicion else None
+        value = values.match(text, offset) if suspicion >= least_suspicion else None
         if not value:
             continue
         offset = value.end()
-        if value["bare"] and name[2] == ":":  # This may be prose, as in "password: required".
+        may_be_prose = name[2] == ":" and value["bare"]  # As in "password: required".
+        if may_be_prose and not (suspicion == _PASSWORD and value["bare"][:4].isdigit()):
             suspicion = _LIKELY if suspicion >= _CERTAIN else _POSSIBLE
         candidates = strings.finditer(text, *value.span()) if value["array"] else [value]
         for candidate in candidates:
@@ -770,16 +806,14 @@ def _mask(value: Any, name: str = "", inherited: int = _HARMLESS) -> Any:
 
 
 def _mask_object(members: _Json, name: str, inherited: int) -> _Json:
-    handed_down = _suspicion(name, inherited)
-    if handed_down:  # An object such as `auth` mostly says who the user is, while `secrets` holds nothing else.
-        handed_down = min(handed_down, _POSSIBLE if "auth" in name.lower() else _CERTAIN)
+    handed_down = _handed_down(name, inherited) if name or inherited else _HARMLESS
     masked = {}
     for key, member in members.items():
-        masked[key] = _mask_text(member, key, handed_down) if type(member) is str else _mask(member, key, handed_down)
-    if "value" in members or "Value" in members:  # One entry of a list of settings, or else the value of `name`.
-        key = "value" if "value" in members else "Value"
-        label = next(filter(_is_label, map(members.get, ("name", "key", "Name", "Key"))), None)
-        masked[key] = _mask(_mask(masked[key], name, inherited), label or "")
+        member_name = key
+        if key in ("value", "Value"):  # The object is one entry of a list of settings, or else it wraps a value.
+            member_name = next(filter(_is_label, map(members.get, ("name", "key", "Name", "Key"))), None) or name
+        mask = _mask_text if type(member) is str else _mask
+        masked[key] = mask(member, member_name, handed_down)
     return masked
 
 
@@ -792,8 +826,8 @@ def _mask_list_member(member: Any, name: str, inherited: int) -> Any:
 
 
 def _is_label(value: Any) -> bool:
-    """Tell whether a value could name a setting, unlike "Rolling Pin"."""
-    return type(value) is str and " " not in value
+    """Tell whether a value could name a setting, as "API Key" could and "Rolling Pin" could not."""
+    return type(value) is str and (" " not in value or _suspicion(value) == _CERTAIN)
 
 
 def _mask_settings(settings: Any) -> Any:
@@ -813,11 +847,14 @@ def _mask_copies(value: Any) -> Any:
         return value
     masked = {}
     for key, member in value.items():
-        if key in _COPIED_KEYS:
-            masked[key] = _mask_settings(member) if key == "modelSettings" else _mask(member)
+        is_error = key == "error" and (type(member) is str or _at(member, "message"))
+        if key == "modelSettings":
+            masked[key] = _mask_settings(member)
+        elif key in _COPIED_KEYS or is_error:
+            masked[key] = _mask(member)
         else:
             masked[key] = _mask_copies(member)
-    if "traceId" in value or "isEvent" in value:  # A whole span.
+    if "traceId" in value or "isEvent" in value:  # A whole span, or the context of its logs and metrics.
         masked |= _masked_own_fields(masked)
     return masked
 
@@ -887,34 +924,47 @@ def _all_within(values: list[Any]) -> list[Any]:
     return found
 
 
-def _echoed_secrets(spans: list[_Json]) -> set[str]:
-    """Collect the credentials that errors quote, as a provider may echo the key that it rejects."""
+def _error_texts(spans: list[_Json]) -> set[str]:
+    """Collect the text of all errors and their copies, of tripwires, and of the results that Mastra rejected."""
     holders = [span for span in spans if _may_hold_copies(span, holds_error=True)]
     errors = [value.get("error") for value in spans + _all_within(holders) if type(value) is dict]
-    texts = {value for value in _all_within(errors) if type(value) is str and _mask_text(value) != value}
+    for span in spans:
+        errors += [_at(span, "attributes", "tripwireAbort"), _at(span, "output", "tripwire")]
+        if _at(span, "attributes", "success") is False:
+            errors.append(_at(span, "output", "message"))
+    return {value for value in _all_within(errors) if type(value) is str}
+
+
+def _echoed_secrets(spans: list[_Json]) -> set[str]:
+    """Collect the credentials that errors quote, as a provider may echo the key that it rejects."""
+    texts = [text for text in _error_texts(spans) if _mask_text(text) != text]
     found = {text[start:end] for text in texts for start, end in _find_secrets(text)}
-    # A password such as "postgres" would take every other use of that word with it.
-    return {secret for secret in found if len(secret) >= _SHORTEST_ECHO and not re.fullmatch(_WORD_OR_NUMBER, secret)}
+    # One that is also a word, a path or an id would take every other use of it along.
+    return {secret for secret in found if len(secret) >= _SHORTEST_ECHO and not re.fullmatch(_ORDINARY_TEXT, secret)}
 
 
 def _mask_spans(spans: list[_Json], holds_error: bool = True) -> list[_Json]:
     masked = [_mask_span(span, holds_error) for span in spans]
-    if holds_error and (secrets := _echoed_secrets(spans)):
-        echo = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
-        return [_mask_echoes(span, echo) for span in masked]
-    return masked
+    secrets = _echoed_secrets(spans) if holds_error else set()
+    if not secrets:
+        return masked
+    if len(secrets) > _MOST_ECHOES:  # To seek each one would take quadratic time, so mask all that has a secret's form.
+        return [_mask_all_text(span, _mask_text) for span in masked]
+    echo = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
+    return [_mask_all_text(span, lambda text: echo.sub(_MASK, text)) for span in masked]
 
 
-def _mask_echoes(span: _Json, echo: re.Pattern[str]) -> _Json:
+def _mask_all_text(span: _Json, mask: Callable[[str], str]) -> _Json:
     changes = {}
-    for field in (*_FIELDS_WITH_TEXT, *_PREVIEWS.values()):
-        if (masked := _map_texts(span.get(field), lambda text: echo.sub(_MASK, text))) != span.get(field):
+    for field, value in span.items():
+        if not field.endswith("Id") and (masked := _map_texts(value, mask)) != value:
             changes[field] = masked
     return _with_masked(span | changes, changes)
 
 
 # ---- 4. Clean --------------------------------------------------------------------------------------------------------
 
+_REPAIRED = "NUL or a lone surrogate became U+FFFD, or a non-finite number became null"
 _ROW_KINDS = ("metrics", "scores", "feedback")
 
 
@@ -1073,7 +1123,7 @@ def _kind_fault(span: _Span, field: str, value: object, expected: str) -> _Fault
 
 
 def _check_fields(span: _Span) -> None:
-    is_plain_id = type(span.id) is str and 0 < len(span.id) <= _SURELY_SHORT_ID
+    is_plain_id = type(span.id) is str and 0 < len(span.id) <= _SURELY_SHORT_ID  # Saves encoding each id.
     if not is_plain_id and (problem := _id_problem(span.id)):
         raise _SpanFault(span.name, "spanId", problem)
     if type(span.type) is not str:
@@ -1138,7 +1188,10 @@ def _read_rows(trace: _CleanTrace, spans: Container[str]) -> _Rows:
                 warnings.append(f"{kind}: a row was dropped, as {problem}")
                 continue
             row = _cut_row(kind, raw)
-            usable[kind].setdefault(_row_identity(kind, row), _storable(row))
+            storable = _storable(row)
+            if storable != row:
+                warnings.append(f"{kind}: {_REPAIRED}")
+            usable[kind].setdefault(_row_identity(kind, row), storable)
     metrics = defaultdict(list)
     for row in usable["metrics"].values():
         if row["name"] in _TOTAL_METRICS and row["spanId"] in spans:
@@ -1166,8 +1219,10 @@ def _cut_row(kind: str, row: _Json) -> _Json:
     """Keep only what we read. Mastra's rows also repeat the trace's metadata, and some its request context."""
     cut = {field: row[field] for field in (*_ROW_FIELDS[kind], "timestamp") if type(row.get(field)) in _SCALAR}
     if kind == "metrics" and (error := _at(row, "costMetadata", "error")):
-        cut["costMetadata"] = {"error": _error_message(error)}
-    return cut | {field: _mask_text(cut[field]) for field in ("reason", "comment") if type(cut.get(field)) is str}
+        cut["costMetadata"] = {"error": _mask_text(_error_message(error))}
+    return cut | {
+        field: _mask_text(cut[field]) for field in ("reason", "comment", "value") if type(cut.get(field)) is str
+    }
 
 
 def _row_identity(kind: str, row: _Json) -> str:
@@ -1197,8 +1252,8 @@ class _Tree:
         self.marked_resumed: Final = links.marked_resumed
         self.reattached: Final = [span for span in self.spans if span in links.reattached] if links.reattached else []
         # A scorer that judges this very trace is no part of the run's work, so all that follows leaves it out.
-        self.judges: Final = _judges(self.spans, links.parents, trace_id)
-        self.work: Final = [span for span in self.spans if span not in self.judges] if self.judges else self.spans
+        scoring = _scorer_spans(self.spans, links.parents, trace_id)
+        self.work: Final = [span for span in self.spans if span not in scoring] if scoring else self.spans
         self.runs: Final = _runs_among(self.work, links.first_segments)  # The segments of each run.
         self.segments: Final = next((segments for segments in self.runs if segments[0] is root), [root])
         self.by_role: Final[dict[str, list[_Span]]] = defaultdict(list)
@@ -1254,29 +1309,31 @@ def _build_trees(spans: dict[str, _Span], trace_id: str, reattach: bool) -> list
 
 
 def _link(ordered: list[_Span], spans: dict[str, _Span], trace_id: str, reattach: bool) -> _Links:
-    parents = {span: spans[span.parent_id] for span in ordered if span.parent_id in spans}
-    segments = [span for span in ordered if span.type in _RUNS]
-    stand_ins = _stand_ins(ordered, parents, segments) if reattach else []
-    segments += stand_ins
-    marked = {span for span in segments if _is_marked_resumed(span, parents.get(span))}
-    first_segments = _find_first_segments(segments, marked)
-    for segment, first in first_segments.items():
-        if segment is not first:  # On core 1.51 a resumed agent names a parent that is not exported.
-            parents.setdefault(segment, first)
-    tops = [span for span in ordered if span not in parents]
+    """A span's parent is the exported one, else the first segment of the run that it resumes, else an adoptive one."""
+    exported = {span: spans[span.parent_id] for span in ordered if span.parent_id in spans}
+    run_spans = [span for span in ordered if span.type in _RUNS]
+    stand_ins = _stand_ins(ordered, exported, run_spans) if reattach else []
+    marked = {span for span in run_spans + stand_ins if _is_marked_resumed(span, exported.get(span))}
+    first_segments = _find_first_segments(run_spans + stand_ins, marked)
+    # On core 1.51 a resumed agent names a parent that is not exported.
+    resumed = {segment: first for segment, first in first_segments.items() if segment is not first}
+    known = resumed | exported
+
+    tops = [span for span in ordered if span not in known]
     if not tops:
         raise _cycle_fault(ordered[0])
-    roots = _choose_roots([top for top in tops if not _judges_trace(top, trace_id)] or tops, segments, reattach)
-    orphans = [generation for generation in stand_ins if generation in parents]
-    if len(tops) > len(roots):
-        is_root = set(roots)
-        strays = [top for top in tops if top not in is_root]
-        orphans += [stray for stray in strays if stray.parent_id and not _judges_trace(stray, trace_id)]
-        if orphans and not reattach:
-            problem = f"{_quote(orphans[0].parent_id)} is absent"
-            raise _SpanFault(orphans[0].id, "parentSpanId", problem, f"if a span filter dropped it, {_REATTACH}")
-        parents |= _adopt(roots, strays, _children(ordered, parents))
-    return _Links(roots, parents, _children(ordered, parents), set(orphans), first_segments, marked)
+    candidates = [top for top in tops if not _scores_own_trace(top, trace_id)] or tops
+    roots = _choose_roots(candidates, run_spans, reattach)
+    is_root = set(roots)
+    strays = [top for top in tops if top not in is_root]
+    orphans = [stray for stray in strays if stray.parent_id and not _scores_own_trace(stray, trace_id)]
+    if orphans and not reattach:
+        problem = f"{_quote(orphans[0].parent_id)} is absent"
+        raise _SpanFault(orphans[0].id, "parentSpanId", problem, f"if a span filter dropped it, {_REATTACH}")
+
+    parents = known | _adopt(roots, strays, _children(ordered, known)) if strays else known
+    reattached = {*orphans, *(generation for generation in stand_ins if generation in resumed)}
+    return _Links(roots, parents, _children(ordered, parents), reattached, first_segments, marked)
 
 
 def _stand_ins(ordered: list[_Span], parents: _Parents, segments: list[_Span]) -> list[_Span]:
@@ -1322,18 +1379,17 @@ def _cycle_fault(span: _Span) -> _Fault:
     return _SpanFault(span.id, "parentSpanId", f"{_quote(span.parent_id)} leads into a cycle, never to a root")
 
 
-def _judges_trace(span: _Span, trace_id: str) -> bool:
+def _scores_own_trace(span: _Span, trace_id: str) -> bool:
     """Under the OpenTelemetry bridge, a live scorer writes into the trace that it judges."""
     return span.metadata.get("targetTraceId") == trace_id
 
 
-def _judges(depth_first: list[_Span], parents: _Parents, trace_id: str) -> set[_Span]:
-    judges = {span for span in depth_first if "targetTraceId" in span.metadata and _judges_trace(span, trace_id)}
-    if judges:
-        for span in depth_first:
-            if parents.get(span) in judges:
-                judges.add(span)
-    return judges
+def _scorer_spans(depth_first: list[_Span], parents: _Parents, trace_id: str) -> set[_Span]:
+    scoring: set[_Span] = set()
+    for span in depth_first:
+        if _scores_own_trace(span, trace_id) or (scoring and parents[span] in scoring):
+            scoring.add(span)
+    return scoring
 
 
 def _is_marked_resumed(run: _Span, parent: _Span | None) -> bool:
@@ -1496,7 +1552,7 @@ class _Statuses(NamedTuple):
         return _IN_PROGRESS if span.is_open or span in self.suspended else _COMPLETED
 
 
-def _judge(tree: _Tree) -> _Statuses:
+def _find_statuses(tree: _Tree) -> _Statuses:
     errors = {span: span.error for span in tree.spans if span.error}
     for segment in chain.from_iterable(tree.runs):
         if segment not in errors and (error := _run_failure(tree, segment)):
@@ -1581,20 +1637,24 @@ def _is_durable(run: _Span) -> bool:
     return type(run.output) is dict and "files" not in run.output
 
 
+def _has_finished_well(finish_reason: str | None) -> bool:
+    return finish_reason is not None and finish_reason not in _BAD_FINISH_REASONS
+
+
 def _deciding_processors(tree: _Tree, run: _Span, generation: _Span | None, finish_reason: str | None) -> list[_Span]:
     """List the processors whose tripwire or error would have ended the run, as no retry followed."""
-    owners = [run]
-    if not generation or not finish_reason or finish_reason in _BAD_FINISH_REASONS:
-        if generation:
-            owners.append(generation)
-        steps = tree.members(generation or run, _STEP)
-        owners += [step for step in steps if step.attributes.get("finishReason") != "retry"]
-    elif _is_durable(run) and generation.input is None:
-        return []  # Core 1.51 to 1.68 ignore a tripwire on its result. Later ones mark the generation too.
+    if generation and _has_finished_well(finish_reason):  # So nothing inside its loop stopped it.
+        if _is_durable(run) and generation.input is None:
+            return []  # Core 1.51 to 1.68 ignore a tripwire on its result. Later ones mark the generation too.
+        owners = [run]
+    else:
+        loop = generation or run
+        steps = [step for step in tree.members(loop, _STEP) if step.attributes.get("finishReason") != "retry"]
+        owners = [*dict.fromkeys([run, loop]), *steps]
     processors = [processor for owner in owners for processor in tree.members(owner, _PROCESSOR)]
     # Where steps are not exported, a retry shows only in that the same processor judged a later step.
     last_verdicts = {each.name: each for each in processors if each.fields.get("entityType") == "output_step_processor"}
-    return [each for each in processors if last_verdicts.get(each.name, each) is each]
+    return [each for each in processors if each.name not in last_verdicts or last_verdicts[each.name] is each]
 
 
 def _tool_failure(tree: _Tree, tool: _Span, errors: Container[_Span]) -> str | None:
@@ -1610,12 +1670,12 @@ def _tool_failure(tree: _Tree, tool: _Span, errors: Container[_Span]) -> str | N
 
 def _ended_badly(tree: _Tree, span: _Span | None, errors: Container[_Span]) -> bool:
     """Tell whether a step failed, or never came to finish inside a generation or run that failed."""
-    while span and span not in errors:
-        finish_reason = _text_or_none(span.attributes.get("finishReason"))
-        if span.role not in _MODEL_SPANS or (finish_reason and finish_reason not in _BAD_FINISH_REASONS):
-            return False
-        span = tree.owners.get(span)
-    return span is not None
+    for role in (_STEP, _GENERATION):
+        if span and span not in errors and span.role == role:
+            if _has_finished_well(_text_or_none(span.attributes.get("finishReason"))):
+                return False
+            span = tree.owners.get(span)
+    return span in errors
 
 
 # ---- 8. Usage --------------------------------------------------------------------------------------------------------
@@ -1744,24 +1804,28 @@ def _as_cost(amount: object) -> Decimal | None:
     return None
 
 
-def _read_cost(span: _Span, prices: _Prices) -> Decimal | None:
+def _stated_cost(span: _Span) -> Any:
     context = span.attributes.get("costContext")
-    if not context:
+    return context.get("estimatedCost") if type(context) is dict else None
+
+
+def _read_cost(span: _Span, prices: _Prices) -> Decimal | None:
+    amount = _stated_cost(span)
+    if amount is None:
         return prices.costs.get(span)
-    amount = _at(context, "estimatedCost")
-    if amount is None or (type(amount) is str and re.fullmatch(_STAND_IN, amount)):
+    if type(amount) is str and re.fullmatch(_STAND_IN, amount):
         return None
     cost = _as_cost(amount)
     if cost is None:
         problem = f"{_quote(amount)} is negative, not a number or too long to store"
         raise _SpanFault(span.id, "attributes.costContext.estimatedCost", problem, "correct or remove it")
-    return cost if context.get("costUnit") == "USD" else None
+    return cost if span.attributes["costContext"].get("costUnit") == "USD" else None
 
 
 def _read_prices(tree: _Tree, metrics: dict[str, list[_Json]]) -> _Prices:
     costs, gaps = {}, {}
     for span in tree.work if metrics else ():
-        if span.id not in metrics or span.attributes.get("costContext"):
+        if span.id not in metrics or _stated_cost(span) is not None:
             continue
         rows = metrics[span.id]
         total = _add_costs(_as_cost(row.get("estimatedCost")) for row in rows)
@@ -1808,17 +1872,16 @@ def _read_model_reports(tree: _Tree, prices: _Prices) -> dict[_Span, _Report]:
         reports[generation] = report(generation, take(generation, below))
     for agent in tree.by_role[_AGENT]:  # It gathers its steps where generations are not exported.
         if turns := tree.turns(agent):
-            own = [report for report in take(agent, turns) if not _is_judges_step(tree, agent, report)]
+            loop = tree.main_generation(agent)
+            own = [step for step in take(agent, turns) if not (loop and _is_scorers_step(step, loop, agent))]
             reports[agent] = _Report(agent, {}, None, own)
     return reports
 
 
-def _is_judges_step(tree: _Tree, agent: _Span, step: _Report) -> bool:
+def _is_scorers_step(step: _Report, generation: _Span, agent: _Span) -> bool:
     """On core 1.10, a live scorer's judge leaves a bare step under the agent, after the generation has ended."""
-    generation = tree.main_generation(agent)
-    if not generation or not generation.ended or step.included or step.span in tree.reattached:
-        return False
-    return step.span.type == _STEP and step.span.started >= generation.ended
+    is_bare = step.span.type == _STEP and not step.included and step.span.parent_id == agent.id
+    return is_bare and generation.ended is not None and step.span.started >= generation.ended
 
 
 def _read_hidden_reports(tree: _Tree, prices: _Prices) -> list[_Report]:
@@ -1844,14 +1907,16 @@ def _read_hidden_reports(tree: _Tree, prices: _Prices) -> list[_Report]:
 def _cache_hits(tree: _Tree) -> set[_Span]:
     """Find the steps and inferences that a request processor answered."""
     hits = set()
+    hit_numbers = defaultdict(set)  # By generation or run.
     for processor in tree.by_role[_PROCESSOR]:
         is_hit = type(processor.output) is dict and processor.output.get("shortCircuited") is True
         owner = tree.owners.get(processor) if is_hit else None
         if owner and owner.type == _STEP:
             hits.add(owner)
         elif owner:  # It lies beside the steps of a durable agent, and beside inferences whose steps are not exported.
-            number = _at(processor.input, "stepNumber")
-            hits.update(turn for turn in tree.turns(owner) if turn.attributes.get("stepIndex") == number)
+            hit_numbers[owner].add(str(_at(processor.input, "stepNumber")))
+    for owner, numbers in hit_numbers.items():
+        hits.update(turn for turn in tree.turns(owner) if str(turn.attributes.get("stepIndex")) in numbers)
     # Before core 1.68 such a processor has no span, and `hideOutput` erases its mark. But the request is left empty.
     for inference in tree.by_role[_INFERENCE]:
         if inference.input == {} and "parameters" not in inference.attributes:
@@ -1879,7 +1944,7 @@ def _each_call_once(tree: _Tree, reports: dict[_Span, _Report], hits: set[_Span]
             continue
         reporters = {segment: tree.main_generation(segment) or segment for segment in segments}
         own = {segment: unchanged.pop(span) for segment, span in reporters.items() if span in unchanged}
-        joined = _join_segments(tree, list(own.values()), hits)
+        joined = _merge_carried_over(_move_repeats(tree, list(own.values()), hits))
         if _began_in_another_trace(tree, first, own):
             joined = [_without_other_trace(report) for report in joined]
         corrected += joined
@@ -1887,7 +1952,11 @@ def _each_call_once(tree: _Tree, reports: dict[_Span, _Report], hits: set[_Span]
 
 
 def _is_continuation(tree: _Tree, segment: _Span) -> bool:
-    return segment in tree.marked_resumed or segment.input == []  # Core 1.10 and 1.30 give it no mark but that.
+    """Core 1.10 and 1.30 mark none. There it has the input [], and its approved tool lies beside its steps."""
+    if segment in tree.marked_resumed or segment.input == []:
+        return True
+    generation = tree.main_generation(segment) if segment.input is None else None  # Inputs are hidden.
+    return bool(generation and tree.members(generation, _TOOL) and tree.members(generation, _STEP))
 
 
 def _began_in_another_trace(tree: _Tree, first: _Span, reports: dict[_Span, _Report]) -> bool:
@@ -1898,26 +1967,31 @@ def _began_in_another_trace(tree: _Tree, first: _Span, reports: dict[_Span, _Rep
     return bool(with_steps) and _is_continuation(tree, with_steps[0])
 
 
-def _join_segments(tree: _Tree, reports: list[_Report], hits: set[_Span]) -> list[_Report]:
-    joined: list[_Report] = []
-    suspended_in = None  # The place in `joined` of the last report that has steps.
-    for report in reports:
-        steps = report.included
-        # After an approval, the first step records the suspended call a second time. That record has the answer, and
-        # before core 1.85 it alone has the tokens, so it takes the place of the first.
-        if suspended_in is not None and steps and _repeats(tree, steps[0], joined[suspended_in].included[-1]):
-            *finished, suspended = joined[suspended_in].included
-            record, *steps = steps
+def _move_repeats(tree: _Tree, reports: list[_Report], hits: set[_Span]) -> list[_Report]:
+    """After an approval, a segment's first step records the suspended call a second time.
+
+    That record has the answer, and before core 1.85 it alone has the tokens. So it takes the place of the first.
+    """
+    steps_of = [list(report.included) for report in reports]
+    earlier_steps: list[_Report] = []  # Of the last segment that has any.
+    for steps in steps_of:
+        if earlier_steps and steps and _repeats(tree, steps[0], earlier_steps[-1]):
+            suspended, record = earlier_steps.pop(), steps.pop(0)
             if suspended.span in hits:  # Only the first record shows that.
                 record = suspended._replace(tokens=_total([record]))
-            joined[suspended_in] = joined[suspended_in]._replace(included=[*finished, record])
-        # Core 1.10 to 1.68, and durable agents, leave a suspended generation without usage and carry it over.
-        if joined and not joined[-1].tokens and joined[-1].cost is None:
-            steps = joined.pop().included + steps
-        if steps:
-            suspended_in = len(joined)
-        joined.append(report._replace(included=steps))
-    return joined
+            earlier_steps.append(record)
+        earlier_steps = steps or earlier_steps
+    return [report._replace(included=steps) for report, steps in zip(reports, steps_of, strict=True)]
+
+
+def _merge_carried_over(reports: list[_Report]) -> list[_Report]:
+    """Core 1.10 to 1.76, and durable agents, leave a suspended generation without usage and add it to the next."""
+    merged: list[_Report] = []
+    for report in reports:
+        if merged and not merged[-1].tokens and merged[-1].cost is None:
+            report = report._replace(included=merged.pop().included + report.included)
+        merged.append(report)
+    return merged
 
 
 def _repeats(tree: _Tree, step: _Report, suspended: _Report) -> bool:
@@ -2033,25 +2107,25 @@ def _place_costs(root: _Span, model_reports: list[_Report], hidden_reports: list
     reports = model_reports + hidden_reports
     on_calls = [_costs_on_calls(report) for report in model_reports if _cost_of(report) is not None]
     could_cost = [report for report in model_reports if _could_cost(report)] + hidden_reports
-    if all(on_calls):
-        placed = [*chain.from_iterable(on_calls), *hidden_reports]
+    if None not in on_calls:
+        placed = [call for calls in on_calls for call in calls or ()] + hidden_reports
     elif all(_cost_of(report) is not None for report in could_cost):
         placed = [_Report(root, {}, _add_costs(map(_cost_of, reports)), [])]
     else:
         placed = [priced for report in reports for priced in _priced_reports(report)]
     costs: dict[_Span, Decimal] = {}
-    for span, _, cost, _ in placed:
-        if cost is not None:
-            costs[span] = _EXACT.add(costs[span], cost) if span in costs else cost
+    for report in placed:
+        if (total := _add_costs([costs.get(report.span), report.cost])) is not None:
+            costs[report.span] = total
     return costs
 
 
-def _costs_on_calls(report: _Report) -> list[_Report]:
-    """Return the calls with their costs, or nothing if the report's cost cannot be put on them exactly."""
+def _costs_on_calls(report: _Report) -> list[_Report] | None:
+    """Return the calls with their costs, or None if the report's cost cannot be put on them exactly."""
     calls, total = _calls(report), _cost_of(report)
     if len(calls) == 1:
         return [calls[0]._replace(cost=total)]
-    return calls if _add_costs(call.cost for call in calls) == total else []
+    return calls if _add_costs(call.cost for call in calls) == total else None
 
 
 def _could_cost(report: _Report) -> bool:
@@ -2537,8 +2611,6 @@ def _with_envelope(session: _Json, replay: _Replay) -> _Json:
 
 # ---- 12. Sessions ----------------------------------------------------------------------------------------------------
 
-_REPAIRED = "NUL or a lone surrogate became U+FFFD, or a non-finite number became null"
-
 
 class _Session(NamedTuple):
     source_id: str  # The external id before any namespace is hashed into it.
@@ -2555,7 +2627,8 @@ def _convert(data: bytes, params: _Params, deadline: float = math.inf) -> Iterat
     payload = _Payload(data)
     index = _index(payload)
     yield from index.failures
-    queue: list[tuple[datetime, str, _Session | None]] = [(start, name, None) for name, start in index.earliest.items()]
+    queue: list[tuple[datetime, str, list[_Item] | _Session]]  # A trace's copies, or a session that is ready.
+    queue = [(index.earliest[trace_id], trace_id, items) for trace_id, items in index.copies.items()]
     heapq.heapify(queue)
     taken_ids = set(index.copies)
     while queue:
@@ -2563,17 +2636,16 @@ def _convert(data: bytes, params: _Params, deadline: float = math.inf) -> Iterat
         if len(index.copies) > 1 and time.monotonic() > deadline:
             yield _out_of_time(left=len(queue), traces=len(index.copies))
             return
-        _, source_id, session = heapq.heappop(queue)
-        if session:
-            yield session
+        _, source_id, due = heapq.heappop(queue)
+        if isinstance(due, _Session):
+            yield due
             continue
-        items = index.copies[source_id]
         try:
-            copies = ((item, index.sole_item or payload.decode(item)) for item in items)
+            copies = ((item, index.sole_item or payload.decode(item)) for item in due)
             sessions = _convert_trace(source_id, copies, params)
             _check_further_ids(sessions[1:], taken_ids)
         except _Fault as fault:
-            yield _Failure(items[0].position, source_id, fault.about(source_id))
+            yield _Failure(due[0].position, source_id, fault.about(source_id))
             continue
         for session in sessions:
             taken_ids.add(session.source_id)
@@ -2588,7 +2660,7 @@ def _convert_trace(trace_id: str, copies: Iterable[tuple[_Item, _Decoded]], para
     rows = _read_rows(trace, spans)
     sessions: list[_Session] = []
     for tree, own_rows in zip(trees, _share_rows(rows, trees, trace.warnings), strict=True):
-        statuses = _judge(tree)
+        statuses = _find_statuses(tree)
         usage = _count_usage(tree, rows.metrics)
         nodes = _map_nodes(tree, statuses, usage, trace_id)
         replay = _assess_replay(tree, statuses, params.history_only)
@@ -2672,7 +2744,17 @@ def _session(
     }
     if params.history_only:
         fields = _with_envelope(fields, replay)
-    return _Session(source_id, fields, replay.codes, list(usage.cost_gaps.values()), warnings)
+    return _Session(source_id, fields, replay.codes, _why_cost_is_missing(tree, usage, rows), warnings)
+
+
+def _why_cost_is_missing(tree: _Tree, usage: _Usage, rows: _Rows) -> list[str]:
+    if usage.cost_complete:
+        return []
+    if usage.cost_gaps:
+        return list(dict.fromkeys(usage.cost_gaps.values()))
+    if rows.metrics or any(_stated_cost(span) is not None for span in tree.by_role[_GENERATION]):
+        return ["Mastra's figures leave out some calls, include others or are not in USD"]
+    return ["the file has no metrics for it, which `fetch` brings from DuckDB, ClickHouse and Postgres vNext"]
 
 
 def _external_id(source_id: str, namespace: str | None) -> str:
@@ -3814,7 +3896,7 @@ def _progress(trace: _Json) -> _Progress:
     unfinished = None
     for tree in trees:
         last = tree.segments[-1]
-        if _judge(tree).of(last) == _IN_PROGRESS:
+        if _find_statuses(tree).of(last) == _IN_PROGRESS:
             unfinished = "running" if last.is_open else "suspended"
     # Some stores keep only ended spans. There, an open span shows as a missing parent.
     lacks_span = any(tree.reattached or tree.root.type == _GENERATION for tree in trees)
@@ -3839,7 +3921,7 @@ def _fetch_rows(mastra: _Mastra, trace_id: str, progress: _Progress) -> dict[str
 
 
 def _may_be_priced_in_metrics(span: _Span) -> bool:
-    has_own_cost = bool(span.attributes.get("costContext"))
+    has_own_cost = _stated_cost(span) is not None
     return "internalUsage" in span.attributes or (span.type in (_GENERATION, _CLASSIFIER) and not has_own_cost)
 
 
@@ -4041,7 +4123,9 @@ _DISPENSABLE_COLUMNS = (
 )  # A narrow terminal loses them in this order.
 _WIDTH_WITHOUT_TERMINAL, _NARROWEST_TEXT, _WIDEST_ID, _WIDEST_NAME, _LONGEST_TEXT = 120, 24, 40, 20, 300
 _TIMELINE_WIDTH, _DEEPEST_INDENT = 24, 20
-_NO_METRICS = "the file has no metrics for it, which `fetch` brings from DuckDB, ClickHouse and Postgres vNext"
+_REASONS_WITHOUT_HISTORY = (  # The others speak only of the envelope.
+    *("not_an_agent_run", "not_completed", "resumed", "no_input", "message_joined", "client_or_provider_tool"),
+)
 
 
 class _Tally(NamedTuple):
@@ -4088,15 +4172,17 @@ def _tokens_text(tokens: _Counts) -> str:
 
 
 def _cost_text(cost: Decimal | None) -> str:
-    return "-" if cost is None else f"${cost:.6f}".rstrip("0").rstrip(".")
+    if cost is None:
+        return "-"
+    decimals = 6 if cost.adjusted() > -5 else 9
+    return f"${cost:.{decimals}f}".rstrip("0").rstrip(".")
 
 
 def _table_row(session: _Session, with_timeline: bool) -> _TableRow:
     fields, mastra = session.fields, session.fields["metadata"]["mastra"]
     tally = _tally(fields["nodes"])
     replay, notes = _replay_verdict(session.replay_codes)
-    if not mastra["cost_complete"]:
-        notes += [("Cost is missing", gap) for gap in dict.fromkeys(session.cost_gaps or [_NO_METRICS])]
+    notes += [("Cost is missing", gap) for gap in session.cost_gaps]
     cells = (
         f"{fields['started_at']:%Y-%m-%d %H:%M}",
         _cut(_printable(mastra["trace_id"]), _WIDEST_ID),
@@ -4112,7 +4198,7 @@ def _table_row(session: _Session, with_timeline: bool) -> _TableRow:
 
 def _replay_verdict(codes: list[str]) -> tuple[str, list[tuple[str, str]]]:
     if "not_declared" in codes and "no_thread" in codes:  # Kitaru replays its bare input, which is all there was.
-        codes = [code for code in codes if code not in ("not_declared", "no_thread")]
+        codes = [code for code in codes if code in _REASONS_WITHOUT_HISTORY]
     if codes == ["not_declared"]:
         return "history", [("Replay needs history", "import with replay_context set to history-only")]
     reasons = [("No replay", _REPLAY_REASONS[code]) for code in codes if code != "not_declared"]

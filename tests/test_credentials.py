@@ -12,11 +12,12 @@ MASK = "[REDACTED]"
 CERTAIN_NAMES = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY accessToken ACCESSTOKEN refresh_token
     mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase password_confirmation
     smtpPass dbpwd Set-Cookie Authorization authorisation jwt bearer privateKey signingkey apiKeysByProvider
-    secretsByName API_KEY_PROD_2"""
+    secretsByName API_KEY_PROD_2 passwordOld"""
 LIKELY_NAMES = "token crmToken tokens tokenString Helicone-Auth basicauth credentials"
-POSSIBLE_NAMES = "key anthropicKey OPENAIKEY KEY_OPENAI openaiKeyV2 key1 connStr githubPat JSESSIONID connect.sid sig"
+POSSIBLE_NAMES = """key anthropicKey OPENAIKEY KEY_OPENAI openaiKeyV2 key1 connStr githubPat JSESSIONID connect.sid sig
+    AZURE_STORAGE_KEY hasPassword maxTokens x-ratelimit-reset-tokens"""
 HARMLESS_NAMES = """tenant author keyword idempotencyKey promptCacheKey s3Key publicKey nextPageToken authUserId
-    apiKeyName sessionId secretId tokenAddress hasPassword x-ratelimit-reset-tokens passenger"""
+    apiKeyName sessionId secretId tokenAddress projectKey passenger"""
 
 
 def kept(value):
@@ -60,6 +61,7 @@ def test_what_looks_generated_is_masked_under_a_name_that_may_mean_a_credential(
         {"results": {"pass": 12}, "summary": "pass=41 fail=2", "password": "", "apiKey": None},
         {"auth": {"userId": UUID, "plan": "pro-2026"}, "secret": {"name": "db", "region": "eu-west-1"}},
         {"cart": [{"name": "Chocolate Chip Cookie", "value": "4.50"}, {"name": "Rolling Pin", "value": 9}]},
+        {"dropoffPin": {"label": "Home"}, "cookies": {"analytics": "accepted"}, "note": "Bearer authentication failed"},
         {"rows": [["Pat", "Smith"]], "fields": ["password", "email"], "package": "sk-learn-for-beginners"},
         {"policy": "Bearer bonds are exempt.", "hint": "password: required", "plan": "Basic plan-2026"},
         {"site": "https://example.com/a:b@c?q=keys&page=2", "mail": "https://example.com:8080?to=a@b.c"},
@@ -105,6 +107,11 @@ def test_an_objects_name_speaks_for_its_members():
         ("https://files.example/b?sv=2022&sig={}&se=1", GENERATED),
         ("/login?next=/chat?token={}", "abc-123"),
         ("x-api-key: {}", "abc-123"),
+        ("Bad auth: password={}", "monkey"),
+        ('{{"dsn": "host=db password={} port=1"}}', "monkey"),
+        ('{{"password":\n  "{}"}}', "monkey"),
+        ("pin: {} is set", "1234"),
+        ("postgres://app:{}@db/x", "1234#abcd"),
         ("Incorrect API key provided: {}.", GENERATED),
         ('{{"a": "\\"", "b": {{"password": "{}", "n": 1.50}}}}', 'mon\\"key'),
         ('{{"apiKeys": ["{0}", "{0}"]}}', "monkey"),
@@ -130,6 +137,7 @@ def test_a_form_that_gives_a_secret_away_is_masked_under_any_name_and_the_rest_s
 )
 def test_a_name_is_found_however_its_entry_is_laid_out(layout):
     assert kept({"config": layout("x-api-key", "s3")}) == {"config": layout("x-api-key", MASK)}
+    assert kept({"config": layout("API Key", "s3")}) == {"config": layout("API Key", MASK)}
     assert kept({"config": layout("tenant", "acme")}) == {"config": layout("tenant", "acme")}
 
 
@@ -153,6 +161,7 @@ def test_the_copies_that_mastra_passes_along_are_masked(kind):
 @pytest.mark.parametrize("kind", ["agent_run", "workflow_run"])
 def test_other_inputs_stay_as_exported(kind):
     value = {"password": "monkey", "metadata": {"key": GENERATED}, "text": VENDOR_KEY}
+    value |= {"error": {"password": "too short"}}
     assert session_of(span("root", kind=kind, input=value)).inputs == value
 
 
@@ -175,9 +184,10 @@ def test_a_long_text_does_not_stall_the_search(unit):
     assert session_of(span("root", requestContext={"note": text, "acmeKey": text})).status == "completed"
 
 
-def test_a_password_that_is_a_plain_word_is_masked_in_the_error_alone():
-    session = session_of(span("root", input="Is postgres up?", error="No answer from postgres://me:postgres@db"))
-    assert (session.inputs, session.error) == ("Is postgres up?", f"No answer from postgres://me:{MASK}@db")
+@pytest.mark.parametrize("text", ["postgres", "prod/db/main", UUID])
+def test_what_may_also_be_a_word_a_path_or_an_id_is_masked_in_the_error_alone(text):
+    session = session_of(span("root", input=f"Is {text} up?", error=f"No answer for ?secret={text}"))
+    assert (session.inputs, session.error) == (f"Is {text} up?", f"No answer for ?secret={MASK}")
 
 
 @pytest.mark.parametrize("kind", ["memory_operation", "processor_run", "workflow_loop"])
@@ -199,3 +209,28 @@ def test_a_copy_under_another_name_is_masked_in_the_payload_and_its_preview(key)
 
 def test_an_id_inside_an_object_of_secrets_is_masked_only_if_it_looks_generated():
     assert kept({"cookies": {"sessionId": GENERATED, "userId": "7"}}) == {"cookies": {"sessionId": MASK, "userId": "7"}}
+
+
+def test_a_key_that_a_tripwire_quotes_reaches_no_field():
+    root = span("root", name=VENDOR_KEY, input=VENDOR_KEY, output={"tripwire": {"reason": f"Found {VENDOR_KEY}"}})
+    assert "made-up" not in session_of(root).model_dump_json()
+
+
+def test_a_key_that_a_rejected_call_quotes_reaches_no_field():
+    output = {"error": True, "message": f"Not a number: {VENDOR_KEY}"}
+    tool = span("tool", "root", "tool_call", input=VENDOR_KEY, output=output, attributes={"success": False})
+    assert "made-up" not in session_of(span("root"), tool).model_dump_json()
+
+
+def test_hundreds_of_echoed_keys_are_all_masked():
+    tools = [span(f"t{n}", "root", "tool_call", input=f"{VENDOR_KEY}{n}", error=f"{VENDOR_KEY}{n}") for n in range(300)]
+    assert "made-up" not in session_of(span("root"), *tools).model_dump_json()
+
+
+def test_a_value_is_masked_once_however_deeply_it_is_wrapped():
+    def wrapped(value):
+        for _ in range(100):
+            value = {"value": value}
+        return {"password": value}
+
+    assert kept(wrapped(1234)) == wrapped(MASK)

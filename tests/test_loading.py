@@ -80,7 +80,7 @@ def test_an_item_that_is_no_trace_fails_alone(item, layout):
 
 def test_an_error_page_that_takes_the_rest_of_its_line_says_so():
     sessions, (failure,) = run_import(f"{A}<html>502</html>{C}")
-    assert ids(sessions) == ["a"]
+    assert (ids(sessions), failure.external_id) == (["a"], None)
     assert "HTML page, not a JSON trace, and the traces after it, up to line 1" in failure.error
 
 
@@ -214,3 +214,14 @@ def test_an_id_beyond_ascii_is_read_as_utf_8_anywhere_in_the_file():
 def test_an_escaped_quote_before_a_typo_does_not_hide_the_end_of_its_trace():
     broken = json.dumps(trace("b", span("root", input='say "}', output=7))).replace(": 7", ": seven")
     assert ids(run_import(f"[{A},{broken},{C}]")[0]) == ["a", "c"]
+
+
+def test_after_a_lost_bracket_in_an_indented_array_the_next_trace_is_read():
+    before, after = json.dumps([trace(name) for name in "abc"], indent=2).split('"b",\n    "spans": [')
+    sessions, failures = run_import(f'{before}"b",\n    "spans": {after}')
+    assert (ids(sessions), ids(failures)) == (["a", "c"], ["b"])
+
+
+def test_traces_without_any_indent_are_still_read_after_a_cut_line():
+    sessions, failures = run_import("\n".join([A[:40], *(json.dumps(trace(name), indent=0) for name in "bc")]))
+    assert (ids(sessions), ids(failures)) == (["b", "c"], ["a"])

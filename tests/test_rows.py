@@ -94,8 +94,8 @@ def test_scores_and_feedback_keep_only_their_verdicts():
 
 
 def test_a_rows_text_is_repaired_and_masked():
-    (score,) = imported(scores=[SCORE | {"reason": "\0 sk-made-up-0123456789"}]).metadata["mastra"]["scores"]
-    assert score["reason"] == "\ufffd [REDACTED]"
+    mastra = imported(scores=[SCORE | {"reason": "\0 sk-made-up-0123456789"}]).metadata["mastra"]
+    assert (mastra["scores"][0]["reason"], len(mastra["warnings"])) == ("\ufffd [REDACTED]", 1)
 
 
 @pytest.mark.parametrize(
@@ -167,3 +167,8 @@ def test_rows_for_a_span_without_usage_still_count():
 def test_a_row_is_known_by_its_id_or_else_by_its_content(key, kept):
     rows = [{key: "1", "scorerId": "polite", "score": score} for score in (0, 1, 1)]
     assert len(imported(scores=rows).metadata["mastra"]["scores"]) == kept
+
+
+def test_a_cost_context_without_a_figure_leaves_the_cost_to_the_metrics():
+    spans = span("root"), model("g", "root", "generation", 10, costContext={"provider": "acme"})
+    assert costs(imported(spans, metrics=metric_rows("g", 1, 2)))[0] == {"root": "3"}

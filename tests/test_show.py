@@ -102,3 +102,17 @@ def test_a_timeline_goes_under_its_row(show):
 def test_a_folder_of_parts_is_shown_like_the_file(cli):
     cli("split", DEMO, "--out", "parts", "--max-traces", 1)
     assert cli("show", "parts") == cli("show", DEMO)
+
+
+def test_a_cost_in_another_unit_is_not_blamed_on_missing_metrics(show):
+    euros = model("g", "root", "generation", 10, costContext={"estimatedCost": 1, "costUnit": "EUR"})
+    assert "not in USD" in show(trace("t", span("root"), euros))[1][1]
+
+
+def test_a_tiny_cost_is_not_shown_as_none(show):
+    assert "$0.0000004 " in show(trace("t", span("root"), model("g", "root", "generation", 1, 4e-7)))[0][1]
+
+
+def test_what_spoils_only_the_envelope_does_not_stop_a_run_without_a_thread(show):
+    guard = span("guard", "root", "processor_run", entityId="guard")
+    assert show(trace("t", span("root", input="Hi"), guard))[0][1].split()[-2] == "yes"

@@ -315,3 +315,8 @@ def test_hidden_calls_add_to_the_tokens_of_the_model_span_that_holds_them():
 
 def test_a_generation_that_reported_nothing_may_have_cost_something():
     assert costs(*TWO_CALLS, generation(name="h"), *call("c", "h")) == {"g": "0.1"}
+
+
+def test_with_hidden_inputs_a_resumption_on_core_1_10_is_known_by_the_tool_beside_its_steps():
+    steps = model("repeat", "g", "step", 20), model("c", "g", "step", 40, start=1, messageId="m")
+    assert tokens(generation(70), span("tool", "g", "tool_call"), *steps) == {"repeat": 20, "c": 40}
