@@ -36,12 +36,12 @@ def report_files(folder):
     bare = seconds("-c", "pass", rounds=15)
     print(f"Commands on {small.stat().st_size // 1000} kB, over a bare interpreter's {bare * 1000:.0f} ms")
     for name, taken in file_commands(small, rounds=15):
-        print(f"  {name:10}+{(taken - bare) * 1000:.0f} ms (goal +50 ms)", flush=True)
+        print(f"  {name:10}+{(taken - bare) * 1000:.0f} ms", flush=True)
     large = inputs.write(folder / "large.json", inputs.copies(inputs.recorded()), 200)
     loads = seconds("-c", LOADS, large, rounds=3)
     print(f"Commands on 200 MB, against json.loads in {loads:.2f} s")
     for name, taken in file_commands(large, rounds=3):
-        print(f"  {name:10}{taken:.2f} s = {taken / loads:.2f} of its time (goal 2)", flush=True)
+        print(f"  {name:10}{taken:.2f} s = {taken / loads:.2f} of its time", flush=True)
 
 
 def report_fetch():
@@ -52,4 +52,4 @@ def report_fetch():
         command = SCRIPT, "fetch", "--url", stub.url, "--since", "2000-01-01", "--concurrency"
         one, four = (seconds(*command, concurrency, rounds=3) for concurrency in "14")
     print(f"fetch of {len(traces)} traces at 20 ms: {one:.2f} s at concurrency 1 / {four:.2f} s at 4", end=" ")
-    print(f"= {one / four:.2f}x (goal 3x)")
+    print(f"= {one / four:.2f}x")
