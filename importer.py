@@ -3432,7 +3432,7 @@ _DEFAULT_SETTLE, _MAX_SETTLE = 60, 86_400
 _OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one holds back its trace only this long.
 _MOST_FAILURES_IN_A_ROW = 20  # Past this no others arrive, so it is an outage.
 _SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
-_CLOCK_SLACK = timedelta(seconds=2)  # A span from further in the future makes no wait longer.
+_CLOCK_SLACK = timedelta(seconds=2)  # How much longer than `settle` a wait may be, for clocks that differ.
 _ABANDONED_AFTER = timedelta(days=30)
 _AGO_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
 _ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
@@ -4270,6 +4270,7 @@ class _Console:
 
     def __init__(self) -> None:
         self.done = self.failed = 0
+        self.has_covered_window = False  # A folder may need nothing new, and that is not the same as nothing done.
         self._is_terminal = sys.stderr.isatty()
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         self._progress = ""
@@ -4310,7 +4311,7 @@ class _Console:
     def exit_status(self) -> int:
         if not self.failed:
             return 0
-        return 1 if self.done else 2
+        return 1 if self.done or self.has_covered_window else 2
 
 
 def _discard_output() -> None:
@@ -4428,8 +4429,10 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
 
 def _lines_for_folder(job: _Fetch, folder: _Folder, console: _Console) -> Iterator[tuple[str, bytes]]:
     """Yield each delivered trace, and have the folder note the others."""
+    has_window = job.covered() is not None
     for number, outcome in enumerate(job.outcomes()):
-        if number == 0 and job.covered() and not isinstance(outcome, _Stopped):
+        console.has_covered_window = has_window and not isinstance(outcome, _Stopped)
+        if number == 0 and has_window and not isinstance(outcome, _Stopped):
             folder.save(job.covered())  # So that whatever a kill makes it forget shows as a gap.
         if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
             outcome = _Failed(outcome.wanted, _TOO_LARGE)

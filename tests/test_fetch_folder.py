@@ -218,7 +218,7 @@ def test_a_remembered_trace_that_mastra_no_longer_has_is_named_a_last_time(sync,
     sync()
     stub.delete("t")
     status, _, errors = sync()
-    assert status != 0
+    assert status == 1
     assert errors.startswith("error: trace 't': Mastra no longer has it")
     assert (sync(), stub.fetched()) == ((0, "", ""), [])
 
