@@ -3960,11 +3960,15 @@ def _parts_in(folder: Path) -> list[Path]:
     return sorted(filter(_part_number, folder.glob("part-*.jsonl")), key=_part_number)
 
 
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
     """Make a file appear whole or not at all, readable by its owner alone."""
     draft = path.with_name(".incomplete")
     draft.unlink(missing_ok=True)
-    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(draft, "xb", opener=_open_privately) as file:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
@@ -4103,7 +4107,7 @@ def _locked_folder(path: Path) -> Iterator[_Folder]:
 
     for folder in (path, path / _NOTES_FOLDER):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    with open(path / _NOTES_FOLDER / "lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
+    with open(path / _NOTES_FOLDER / "lock", "ab", opener=_open_privately) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
