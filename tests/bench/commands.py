@@ -9,7 +9,7 @@ import time
 
 import inputs
 
-from mastra_stub import serving
+from servers.mastra_stub import serving
 
 SCRIPT = inputs.ROOT / "importer.py"
 LOADS = "import json, sys; json.loads(open(sys.argv[1], 'rb').read())"
