@@ -67,14 +67,15 @@ class MastraApp:
 
 @contextmanager
 def mastra_app(version, store, env):
-    """Serve a version of Mastra on `duckdb`, `libsql` or `postgres`, with no trace yet."""
+    """Serve a version of Mastra on `duckdb`, `libsql`, `postgres` or Postgres `vnext`, with no trace yet."""
     token = secrets.token_hex(16)
+    variables = {"MASTRA_API_TOKEN": token}
     with ExitStack() as stack:
-        if store == "postgres":
-            store = stack.enter_context(postgres(env)).url
+        if store in ("postgres", "vnext"):
+            variables["POSTGRES_URL"] = stack.enter_context(postgres(env)).url
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("-mastra")))
         processes = stack.enter_context(Processes(folder, env))
-        processes.start("mastra", ["node", SERVE, version, store], {"MASTRA_API_TOKEN": token})
+        processes.start("mastra", ["node", SERVE, version, store], variables)
         processes.wait_for("mastra", (folder / "ready.json").exists)
         ready = json.loads((folder / "ready.json").read_bytes())
         yield MastraApp(ready["url"], ready["controlUrl"], token)
