@@ -11,7 +11,8 @@ sys.path.append(str(ROOT / "tests" / "e2e"))
 
 from kitaru_client import KitaruClient  # noqa: E402
 from kitaru_stack import PostgresMissing, kitaru_stack  # noqa: E402
-from provider import BadSettings, relaying, take_provider  # noqa: E402
+from provider import BadSettings, take_provider  # noqa: E402
+from relay import relaying  # noqa: E402
 
 PROVIDER = pytest.StashKey()
 

@@ -1,14 +1,7 @@
-"""The user's model provider, behind a relay on loopback that notes what it is sent and what it answers.
+"""The user's model provider. Mastra reaches it through a relay, so its address and key get into no trace."""
 
-Only the relay knows the provider's address and key, so neither can reach Mastra, a trace or Kitaru.
-"""
-
-import json
 import re
-import threading
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 from processes import HOST
@@ -65,62 +58,3 @@ def take_provider(environment):
     if url.scheme not in ("http", "https") or not url.host:
         raise BadSettings("LIVE_URL must be an address that starts with http:// or https://.")
     return Provider(model, url, key)
-
-
-@dataclass(frozen=True)
-class Call:
-    """One chat completion, as it crossed the wire."""
-
-    request: dict
-    response: dict
-
-
-class Relay(ThreadingHTTPServer):
-    """Serves as the provider's address, and appends each answered request to `calls`."""
-
-    def __init__(self, provider):
-        super().__init__((HOST, 0), _Handler)
-        self.provider, self.calls = provider, []
-        self.url = f"http://{HOST}:{self.server_port}"
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status, text = self.server.provider.complete(request)
-        if status >= 400:
-            self._send(status, {"error": {"message": text}})
-        elif response := _completion(text):
-            self.server.calls.append(Call(request, response))
-            self._send(status, response)
-        else:
-            self._send(502, {"error": {"message": "LIVE_URL did not answer with a chat completion"}})
-
-    def _send(self, status, value):
-        body = json.dumps(value).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def _completion(text):
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) and value.get("choices") else None
-
-
-@contextmanager
-def relaying(provider):
-    with Relay(provider) as relay:
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-        try:
-            yield relay
-        finally:
-            relay.shutdown()
