@@ -9,7 +9,7 @@ import time
 
 import inputs
 
-from servers.mastra_stub import serving
+from mastra_stub import MastraStub
 
 SCRIPT = inputs.ROOT / "importer.py"
 LOADS = "import json, sys; json.loads(open(sys.argv[1], 'rb').read())"
@@ -48,7 +48,7 @@ def report_fetch():
     traces = [trace | {"traceId": f"t{number}"} for number, trace in enumerate(inputs.recorded() * 16)]
     traces = [trace | {"spans": [span | {"traceId": trace["traceId"]} for span in trace["spans"]]} for trace in traces]
     os.environ["no_proxy"] = "127.0.0.1"
-    with serving(traces, latency=0.02) as stub:
+    with MastraStub(traces, latency=0.02) as stub:
         command = SCRIPT, "fetch", "--url", stub.url, "--since", "2000-01-01", "--concurrency"
         one, four = (seconds(*command, concurrency, rounds=3) for concurrency in "14")
     print(f"fetch of {len(traces)} traces at 20 ms: {one:.2f} s at concurrency 1 / {four:.2f} s at 4", end=" ")

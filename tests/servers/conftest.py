@@ -11,7 +11,7 @@ import pytest
 
 import importer
 from builders import at, ids, run_import
-from mastra_stub import serving
+from mastra_stub import MastraStub
 
 
 class Clock:
@@ -62,7 +62,7 @@ def stub(monkeypatch, clock):
     """A stand-in for Mastra, which goes by `clock` and which the environment's connection points at."""
     for name in [name for name in os.environ if name.startswith(("MASTRA_", "KITARU_TASK_"))]:
         monkeypatch.delenv(name)
-    with serving() as server:
+    with MastraStub() as server:
         server.now = clock.time
         monkeypatch.setenv("MASTRA_API_URL", server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -9,7 +9,8 @@ import pytest
 import importer
 from builders import at, span, trace
 from importer import InvalidImport
-from mastra_stub import BASE, Answer, refusal, serving
+from loopback import Answer
+from mastra_stub import BASE, MastraStub, refusal
 
 SINCE = {"since": at(0)}
 TOKEN = "made-up-token"
@@ -126,7 +127,7 @@ def test_an_address_where_nothing_listens_is_refused_within_seconds(pull, clock,
 def test_a_redirect_is_followed_only_within_the_origin(stub, pull, monkeypatch):
     monkeypatch.setenv("MASTRA_API_TOKEN", TOKEN)
     stub.hold([trace("a"), trace("b")])
-    with serving() as elsewhere:
+    with MastraStub() as elsewhere:
         stub.script("/traces/a", Answer(307, headers={"Location": f"{BASE}/traces/a"}))
         stub.script("/traces/b", Answer(302, headers={"Location": f"{elsewhere.url}{BASE}/traces/b"}))
         imported, (error,) = pull()

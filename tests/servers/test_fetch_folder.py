@@ -14,7 +14,7 @@ import pytest
 
 import importer
 from builders import ROOT, at, resumption, span, trace
-from mastra_stub import refusal, serving
+from mastra_stub import MastraStub, refusal
 
 DAY = 86_400
 SUSPENDED = span("root", output={"status": "suspended"})
@@ -297,7 +297,7 @@ def test_a_folder_refuses_other_filters(sync, stub, flags):
 @pytest.mark.parametrize("selection", [[], ["--trace-id", "a"]])
 def test_a_folder_refuses_another_server(sync, stub, selection):
     sync()
-    with serving([trace("a")]) as other:
+    with MastraStub([trace("a")]) as other:
         assert (sync("--url", other.url, *selection)[0], other.requests) == (2, [])
 
 
@@ -314,7 +314,7 @@ def test_trace_ids_fit_any_filters_and_leave_them_as_they_are(sync, stub):
 
 def test_a_mistyped_address_does_not_claim_the_folder(sync, stub):
     assert sync("--prefix", "/typo")[0] == 2
-    with serving() as other:
+    with MastraStub() as other:
         assert sync("--url", other.url, "--trace-id", "a")[0] == 2
     assert sync()[0] == 0
 

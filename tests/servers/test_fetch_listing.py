@@ -6,7 +6,8 @@ import pytest
 
 import importer
 from builders import at, resumption, span, trace
-from mastra_stub import Answer, refusal
+from loopback import Answer
+from mastra_stub import refusal
 
 
 def run_at(name, start, **fields):

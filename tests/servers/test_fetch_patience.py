@@ -12,7 +12,8 @@ import pytest
 import importer
 from builders import at, nested, span, trace
 from importer import InvalidImport
-from mastra_stub import HANG_UP, Answer, refusal
+from loopback import HANG_UP, Answer
+from mastra_stub import refusal
 
 OUTAGES = {
     "hang-up": HANG_UP,

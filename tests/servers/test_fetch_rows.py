@@ -18,12 +18,14 @@ from builders import (
     span,
     trace,
 )
-from mastra_stub import ROW_KINDS, ROW_SECRET, Answer, refusal
+from loopback import Answer
+from mastra_stub import ROW_KINDS, ROW_SECRET, refusal
 
 KEY = "sk-proj-made-up-0123456789"
-SCORE = {"scoreId": "s", "spanId": "root", "scorerId": "tone", "score": 0.5, "reason": "Curt."}
-THUMB = {"feedbackId": "f", "feedbackType": "thumbs", "value": -1, "comment": "Wrong", "feedbackSource": "user"}
-METRICS = metric_rows("g", 0.25, 0.5, timestamp=at(100))
+WRITTEN = {"timestamp": at(100)}
+SCORE = {"scoreId": "s", "spanId": "root", "scorerId": "tone", "score": 0.5, "reason": "Curt."} | WRITTEN
+THUMB = {"feedbackId": "f", "feedbackType": "thumbs", "value": -1, "comment": "No", "feedbackSource": "user"} | WRITTEN
+METRICS = metric_rows("g", 0.25, 0.5, **WRITTEN)
 
 
 def judged(name, **rows):
@@ -37,7 +39,7 @@ def fetched(**query):
 
 def test_each_trace_brings_its_own_rows_cut_down_to_the_fields_that_are_read(stub):
     stub.be_duckdb()
-    unpriced = metric_rows("g", 0.25, 0, costMetadata={"error": "partial_cost"})
+    unpriced = metric_rows("g", 0.25, 0, costMetadata={"error": "partial_cost"}, **WRITTEN)
     traces = [judged("a"), judged("b", metrics=unpriced, scores=[SCORE | {"score": 1}]), trace("c")]
     stub.hold(traces)
     assert fetched() == traces
