@@ -88,3 +88,15 @@ def pull(stub):
         return pulled
 
     return run
+
+
+@pytest.fixture
+def fill(cli, stub):
+    """Fetch into the folder `parts`, by default from `at(0)` on. `stub.requests` then holds that run's alone."""
+
+    def run(*flags):
+        stub.requests.clear()
+        selection = [] if {"--since", "--trace-id"} & set(flags) else ["--since", at(0)]
+        return cli("fetch", "--out", "parts", *selection, *flags)
+
+    return run

@@ -6,12 +6,9 @@ import pytest
 
 import importer
 from builders import at, resumption, span, trace
+from fetch_builders import run_at
 from loopback import Answer
 from mastra_stub import refusal
-
-
-def run_at(name, start, **fields):
-    return trace(name, span("root", start=start, end=start, **fields))
 
 
 def runs(starts, **fields):

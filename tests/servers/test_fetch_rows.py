@@ -18,6 +18,7 @@ from builders import (
     span,
     trace,
 )
+from fetch_builders import fetched
 from loopback import Answer
 from mastra_stub import ROW_KINDS, ROW_SECRET, refusal
 
@@ -31,10 +32,6 @@ METRICS = metric_rows("g", 0.25, 0.5, **WRITTEN)
 def judged(name, **rows):
     spans = span("root"), model("g", "root", "generation", tokens=10)
     return trace(name, *spans) | {"metrics": METRICS, "scores": [SCORE], "feedback": [THUMB]} | rows
-
-
-def fetched(**query):
-    return [json.loads(payload) for payload in importer.fetch({"since": at(0)} | query)]
 
 
 def test_each_trace_brings_its_own_rows_cut_down_to_the_fields_that_are_read(stub):
@@ -188,7 +185,7 @@ def test_a_fetched_trace_gives_the_same_sessions_as_the_recorded_one(stub, versi
     traces = [each for path in FIXTURES if path.parent == version for each in recorded(path)]
     stub.be_duckdb()
     stub.hold(traces)
-    query = {"since": None, "trace_ids": list(stub.traces), "include_unfinished": True, "settle": 0}
+    query = {"trace_ids": list(stub.traces), "include_unfinished": True, "settle": 0}
     assert sessions_of(fetched(**query)) == sessions_of(list(stub.traces.values()))
 
 

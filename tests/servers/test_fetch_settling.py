@@ -7,6 +7,7 @@ import pytest
 
 import importer
 from builders import at, resumption, run_import, span, trace
+from fetch_builders import fetched
 
 NOW = 10_000
 SUSPENDED = {"output": {"status": "suspended"}}
@@ -28,10 +29,6 @@ def ended(seconds_ago, *more, name="t"):
 
 def title(seconds_ago):
     return span("title", "root", "model_generation", start=NOW - 100, end=NOW - seconds_ago)
-
-
-def fetched(**query):
-    return [json.loads(payload) for payload in importer.fetch({"since": at(0)} | query)]
 
 
 @pytest.mark.parametrize(("quiet_for", "query", "wait"), [(60, {}, 0), (15, {}, 45), (15, {"settle": 20.5}, 5.5)])
