@@ -31,7 +31,7 @@ fixtures: $(MASTRA_VERSIONS:%=fixtures/recorder/%/node_modules/installed)
 	for version in $(APP_VERSIONS); do node fixtures/recorder/app/record.mjs $$version || exit; done
 
 bench: $(VENVS)/bench/installed
-	PYTHONPATH=.:tests $(VENVS)/bench/bin/python tests/bench/run.py
+	PYTHONPATH=.:tests:tests/servers $(VENVS)/bench/bin/python tests/bench/run.py
 
 bench-import: $(APP_INSTALLS) $(VENVS)/bench/installed
 	for name in $(IMPORT_BENCHMARKS); do PYTHONPATH=tests/e2e $(VENVS)/bench/bin/python tests/bench/$$name.py || exit; done
@@ -45,7 +45,7 @@ $(VENVS)/%/installed: .ci/requirements/%.txt
 	npm ci --prefix $*
 	touch $@
 
-# The recorder and the replay probe use `registerHooks`, which came with Node 22.15.
+# The recorder uses `registerHooks`, which came with Node 22.15.
 needs-node:
 	@node -e 'process.exit(require("node:module").registerHooks ? 0 : 1)' 2>/dev/null \
 		|| { echo 'Node 22.15 or later was not found: install it, and put it first on PATH.' >&2; exit 1; }
