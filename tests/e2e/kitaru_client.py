@@ -54,7 +54,8 @@ class KitaruClient:
         return self.env["KITARU_API_URL"]
 
     def request(self, method, path, **options):
-        return HTTP.request(method, f"{self.url}/api/v1{path}", **options).raise_for_status().json()
+        url, headers = f"{self.url}/api/v1{path}", authorization(self.env)
+        return HTTP.request(method, url, headers=headers, **options).raise_for_status().json()
 
     def find(self, path, name, value):
         """Return every item of a listing whose field of this name has this value."""
@@ -79,6 +80,10 @@ class KitaruClient:
         """Like `sessions`, with payloads and `nodes`."""
         answers = (self.request("GET", f"/sessions/{session['id']}/full") for session in self.sessions(agent))
         return [answer["session"] | {"nodes": answer["nodes"]} for answer in answers]
+
+
+def authorization(env):
+    return {"Authorization": f"Bearer {env['KITARU_API_KEY']}"} if "KITARU_API_KEY" in env else {}
 
 
 def result(done):
