@@ -11,7 +11,7 @@ import pytest
 import readme
 from fetching import Fetch
 from kitaru_client import KitaruClient, result
-from kitaru_stack import PostgresMissing, kitaru_stack
+from kitaru_stack import PostgresMissing, kitaru_server, kitaru_stack
 from mastra_app import mastra_app
 
 
@@ -28,6 +28,25 @@ def kitaru(tmp_path_factory):
             yield client
     except PostgresMissing as error:
         pytest.exit(str(error), returncode=1)
+
+
+@pytest.fixture(scope="session")
+def locked_server(kitaru):
+    """A second Kitaru, which needs an API key and has no worker. A test may restart it."""
+    with kitaru_server(needs_key=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def locked(kitaru, locked_server):
+    """A client of that server, in the same folder."""
+    return KitaruClient(locked_server.env, kitaru.folder)
+
+
+@pytest.fixture(scope="session")
+def scores_evaluator(kitaru):
+    kitaru.shell(readme.command("evaluator register"))
+    return "mastra-scores@latest"
 
 
 @pytest.fixture(scope="session")
