@@ -42,6 +42,8 @@ Glossary:
     generation   A segment's whole loop of model calls and tools. Its usage is the total of its steps.
     step         One turn of that loop: an inference, and the tools that it asked for.
     call         An inference that was a request to a provider, unlike a cache hit or the second record of a request.
+    top          A span whose parent is not in the trace. It is a root, or else a stray, which is adopted by a host.
+    orphan       A stray that names a parent, and so shows that a span was lost.
     row          A metric, score or piece of feedback, which Mastra keeps beside the spans.
     part         A file of traces that is small enough for one Kitaru task.
 """
@@ -1282,7 +1284,7 @@ class _Tree:
 
     def main_generation(self, run: _Span) -> _Span | None:
         """Return the generation that runs an agent's loop. A later one only writes the thread's title."""
-        if run.type == _GENERATION:  # It stands in for a run whose own span was lost.
+        if run.type == _GENERATION:  # It takes the place of a run whose own span was lost.
             return run
         return min(self.members(run, _GENERATION), key=attrgetter("started"), default=None)
 
@@ -1309,35 +1311,47 @@ def _build_trees(spans: dict[str, _Span], trace_id: str, reattach: bool) -> list
 
 
 def _link(ordered: list[_Span], spans: dict[str, _Span], trace_id: str, reattach: bool) -> _Links:
-    """A span's parent is the exported one, else the first segment of the run that it resumes, else an adoptive one."""
+    """A span's parent is the exported one, else the first segment of the run that it resumes, else a host."""
     exported = {span: spans[span.parent_id] for span in ordered if span.parent_id in spans}
     run_spans = [span for span in ordered if span.type in _RUNS]
-    stand_ins = _stand_ins(ordered, exported, run_spans) if reattach else []
-    marked = {span for span in run_spans + stand_ins if _is_marked_resumed(span, exported.get(span))}
-    first_segments = _find_first_segments(run_spans + stand_ins, marked)
+    substitutes = _substitutes(ordered, exported, run_spans) if reattach else []
+    segments = run_spans + substitutes
+    marked = {span for span in segments if _is_marked_resumed(span, exported.get(span))}
+    first_segments = _find_first_segments(segments, marked)
     # On core 1.51 a resumed agent names a parent that is not exported.
     resumed = {segment: first for segment, first in first_segments.items() if segment is not first}
-    known = resumed | exported
+    parents = resumed | exported
 
-    tops = [span for span in ordered if span not in known]
+    roots, strays = _roots_and_strays(ordered, parents, run_spans, trace_id, reattach)
+    orphans = _orphans(strays, trace_id, reattach)
+    if strays:
+        parents = parents | _adopt(roots, strays, _children(ordered, parents))
+    reattached = {*orphans, *(resumed.keys() & substitutes)}
+    return _Links(roots, parents, _children(ordered, parents), reattached, first_segments, marked)
+
+
+def _roots_and_strays(
+    ordered: list[_Span], parents: _Parents, run_spans: list[_Span], trace_id: str, reattach: bool
+) -> tuple[list[_Span], list[_Span]]:
+    tops = [span for span in ordered if span not in parents]
     if not tops:
         raise _cycle_fault(ordered[0])
     candidates = [top for top in tops if not _scores_own_trace(top, trace_id)] or tops
     roots = _choose_roots(candidates, run_spans, reattach)
     is_root = set(roots)
-    strays = [top for top in tops if top not in is_root]
+    return roots, [top for top in tops if top not in is_root]
+
+
+def _orphans(strays: list[_Span], trace_id: str, are_allowed: bool) -> list[_Span]:
     orphans = [stray for stray in strays if stray.parent_id and not _scores_own_trace(stray, trace_id)]
-    if orphans and not reattach:
+    if orphans and not are_allowed:
         problem = f"{_quote(orphans[0].parent_id)} is absent"
         raise _SpanFault(orphans[0].id, "parentSpanId", problem, f"if a span filter dropped it, {_REATTACH}")
-
-    parents = known | _adopt(roots, strays, _children(ordered, known)) if strays else known
-    reattached = {*orphans, *(generation for generation in stand_ins if generation in resumed)}
-    return _Links(roots, parents, _children(ordered, parents), reattached, first_segments, marked)
+    return orphans
 
 
-def _stand_ins(ordered: list[_Span], parents: _Parents, segments: list[_Span]) -> list[_Span]:
-    """List the generations that stand in for a segment whose own span was lost."""
+def _substitutes(ordered: list[_Span], parents: _Parents, segments: list[_Span]) -> list[_Span]:
+    """List the generations that take the place of a segment whose own span was lost."""
     first_children: dict[str, _Span] = {}
     for span in ordered:
         if span.type == _GENERATION and span.parent_id and span not in parents:
@@ -1529,17 +1543,29 @@ def _in_order_of_adoption(roots: list[_Span], strays: list[_Span], children: _Ch
 
 _COMPLETED, _FAILED, _IN_PROGRESS = "completed", "failed", "in_progress"
 _ABORTED, _TRIPPED, _MODEL_FAILED = "The run was aborted", "A tripwire stopped the run", "The model call failed"
-_BAD_FINISH_REASONS = {
+_BAD_FINISH_REASONS = {  # By a generation's `attributes.finishReason`.
     "error": _MODEL_FAILED,
     "aborted": _ABORTED,
     "abort": _ABORTED,  # A durable agent's spelling.
     "tripwire": "An abort or a tripwire stopped the run",
     "content-filter": "The provider's content filter stopped the answer",
 }
-_BAD_AGENT_STATES = {"aborted": _ABORTED, "interrupted": "The run was interrupted"}
-_BAD_WORKFLOW_STATES = {"failed": "The workflow failed", "canceled": "The workflow was canceled", "tripwire": _TRIPPED}
-_BAD_OUTCOMES = {"error": "The run failed", "abort": _ABORTED, "interrupted": _ABORTED, "blocked": _TRIPPED}
-_WAITING_STATES = ("suspended", "suspend", "paused", "waiting")
+_BAD_AGENT_STATES = {  # By an agent run's `output.status`.
+    "aborted": _ABORTED,
+    "interrupted": "The run was interrupted",
+}
+_BAD_WORKFLOW_STATES = {  # By a workflow run's `attributes.status`.
+    "failed": "The workflow failed",
+    "canceled": "The workflow was canceled",
+    "tripwire": _TRIPPED,
+}
+_BAD_OUTCOMES = {  # By any run's `outcome`.
+    "error": "The run failed",
+    "abort": _ABORTED,
+    "interrupted": _ABORTED,
+    "blocked": _TRIPPED,
+}
+_WAITING_STATES = ("suspended", "suspend", "paused", "waiting")  # In any of those four fields.
 
 
 class _Statuses(NamedTuple):
@@ -1599,19 +1625,33 @@ def _workflow_failure(tree: _Tree, run: _Span) -> str | None:
 
 def _agent_failure(tree: _Tree, run: _Span) -> str | None:
     generation, finish_reason = tree.main_generation(run), _finish_reason(tree, run)
-    for span in (run, *_deciding_processors(tree, run, generation, finish_reason)):
-        if tripwire := _tripwire(span):
+    return (
+        _processor_failure(run, _deciding_processors(tree, run, generation, finish_reason))
+        or _model_failure(tree, run, generation, finish_reason)
+        or _BAD_AGENT_STATES.get(_state(run) or "")
+        or _BAD_FINISH_REASONS.get(finish_reason or "")
+    )
+
+
+def _processor_failure(run: _Span, processors: list[_Span]) -> str | None:
+    if tripwire := _tripwire(run):
+        return tripwire
+    for processor in processors:
+        if tripwire := _tripwire(processor):
             return tripwire
-        if span.error and _error_ends_run(span, run):
-            return f"The processor {_quote(span.fields.get('entityId'))} failed: {span.error}"
-    # Core 1.10 leaves the run open after a model's error, and a durable agent ends it as if all was well.
+        if processor.error and _error_ends_run(processor, run):
+            return f"The processor {_quote(processor.fields.get('entityId'))} failed: {processor.error}"
+    return None
+
+
+def _model_failure(tree: _Tree, run: _Span, generation: _Span | None, finish_reason: str | None) -> str | None:
+    """Core 1.10 leaves the run open after a model's error, and a durable agent ends it as if all was well."""
     if generation and generation.error and (finish_reason == "error" or not run.ended):
         return generation.error
-    if finish_reason == "error" or not generation:
-        turns = tree.turns(generation or run)
-        if turns and turns[-1].error:
-            return turns[-1].error
-    return _BAD_AGENT_STATES.get(_state(run) or "") or _BAD_FINISH_REASONS.get(finish_reason or "")
+    turns = tree.turns(generation or run)
+    if turns and (finish_reason == "error" or not generation):
+        return turns[-1].error
+    return None
 
 
 def _tripwire(span: _Span) -> str | None:
@@ -1630,10 +1670,19 @@ def _error_ends_run(processor: _Span, run: _Span) -> bool:
     """
     if not run.ended:
         return True
-    return processor.name.startswith("output processor:") and "outcome" not in run.fields and not _is_durable(run)
+    return _is_result_processor(processor) and "outcome" not in run.fields and not _is_durable(run)
+
+
+# Mastra has no field for the next two kinds on all versions, so each is told by a trait that it happens to have.
+
+
+def _is_result_processor(processor: _Span) -> bool:
+    """The processor of a run's result shares its entity type with that of its stream."""
+    return processor.name.startswith("output processor:")
 
 
 def _is_durable(run: _Span) -> bool:
+    """Every other agent lists `files` in its output."""
     return type(run.output) is dict and "files" not in run.output
 
 
@@ -1692,7 +1741,7 @@ _COUNTERS = (  # Kitaru's name, and the group and key under which Mastra keeps i
 _CLASSIFIER = "classifier_evaluation"
 _REDACTION_WORD = "(?i:redacted|hidden|masked|removed|filtered)"
 _PARTLY_REDACTED = "(?s:.{3}….{3})"
-_STAND_IN = (  # What people choose as the redaction filter's text, or its partial and indexed styles.
+_REDACTION_TEXT = (  # What people choose as the redaction filter's text, or its partial and indexed styles.
     rf"(?s)\[.*\]|<.*>|[\W_xX]{{3,}}|[A-Z_ ]{{5,}}|{_PARTLY_REDACTED}|[\W_]*+{_REDACTION_WORD}[\W_]*"
 )
 _EXACT = Context(prec=MAX_PREC)
@@ -1790,7 +1839,7 @@ def _read_counts(span: _Span, field: str) -> _Counts:
             continue
         if type(number) in _NUMBER and number >= 0 and number % 1 == 0:
             counts[name] = int(number)
-        elif type(number) is not str or not (number.isalpha() or re.fullmatch(_STAND_IN, number)):
+        elif type(number) is not str or not (number.isalpha() or re.fullmatch(_REDACTION_TEXT, number)):
             path = ".".join(filter(None, ("attributes", field, group, key)))
             raise _SpanFault(span.id, path, f"{_quote(number)} is not a whole number of tokens", "correct or remove it")
     return counts
@@ -1813,7 +1862,7 @@ def _read_cost(span: _Span, prices: _Prices) -> Decimal | None:
     amount = _stated_cost(span)
     if amount is None:
         return prices.costs.get(span)
-    if type(amount) is str and re.fullmatch(_STAND_IN, amount):
+    if type(amount) is str and re.fullmatch(_REDACTION_TEXT, amount):
         return None
     cost = _as_cost(amount)
     if cost is None:
@@ -2030,7 +2079,7 @@ def _same_totals(one: _Counts, other: _Counts) -> bool:
 def _correct_broken_off(report: _Report) -> list[_Report]:
     """Core 1.82 and later get a generation wrong in three ways when it ends in the middle of a step."""
     span, steps = report.span, report.included
-    if len(steps) > 1 and _is_stray_copy(steps[-1], steps[-2]):  # A stream processor's tripwire opens it again.
+    if len(steps) > 1 and _is_reopened(steps[-1], steps[-2]):  # A stream processor's tripwire opens it again.
         return [report._replace(included=steps[:-1])]
     has_broken_off = span.error or str(span.attributes.get("finishReason")) in _BAD_FINISH_REASONS
     if not has_broken_off or span.type != _GENERATION:
@@ -2043,7 +2092,7 @@ def _correct_broken_off(report: _Report) -> list[_Report]:
     return [report]
 
 
-def _is_stray_copy(step: _Report, previous: _Report) -> bool:
+def _is_reopened(step: _Report, previous: _Report) -> bool:
     span = step.span
     is_empty = span.is_open and span.input is None and "messageId" not in span.attributes and not _total([step])
     return (
@@ -2190,7 +2239,7 @@ def _shows_loss(value: Any) -> bool:
 def _is_marker(key: str, text: str) -> bool:
     if text.endswith(_CUT_STRING_END) or re.fullmatch(_LOSS_MARKER, text):
         return True
-    pattern = _STAND_IN if _is_filtered_key(key) else _REDACTED_DATA
+    pattern = _REDACTION_TEXT if _is_filtered_key(key) else _REDACTED_DATA
     return key not in ("text", "content") and bool(re.fullmatch(pattern, text))
 
 
@@ -2816,7 +2865,7 @@ def _span_warnings(tree: _Tree) -> Iterator[str]:
 
 
 # ---- 13. Kitaru ------------------------------------------------------------------------------------------------------
-# Kitaru's worker takes only its own classes. Where Kitaru is absent, records with the same attributes stand in.
+# Kitaru's worker takes only its own classes. Where Kitaru is absent, our records have the same attributes.
 
 _NO_TOKENS = dict.fromkeys(name for name, _, _ in _COUNTERS)
 _NODE_DEFAULTS = dict.fromkeys(
