@@ -266,7 +266,6 @@ _NAMED_TRACE = re.compile(rb'"traceId"\s*:\s*"([\w.:/-]{1,200})"(\s*,\s*"spans")
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
     r"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
 )
-_ERROR_ENTRY = re.compile(r'"error"\s*:\s*[^\sn]')  # Any but null.
 _FIRST_WINDOW, _SMALLEST_WINDOW, _WINDOW_GROWTH = _MIB, _MIB // 8, 32
 _MOST_LONG_SEARCHES = 5  # After so many broken items, none is sought past its own lines: the time stays linear.
 _BRACKET_FLOOD = 10**6  # The depth at which the search for an item's end gives up.
@@ -307,9 +306,7 @@ class _Item(NamedTuple):
 
 class _Decoded(NamedTuple):
     value: Any
-    # Two slow searches of the value are skipped where its text shows that they would find nothing.
-    needs_repair: bool  # It may hold something that Kitaru cannot store.
-    holds_error: bool  # It may have an error or a tripwire at some depth.
+    needs_repair: bool  # It may hold something that Kitaru cannot store. Its text shows that faster than a search.
 
 
 class _Index(NamedTuple):
@@ -337,8 +334,7 @@ _FINITE_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
 def _decoded(value: Any, text: str) -> _Decoded:
-    has_unstorable_escape = "\\" in text and bool(_UNSTORABLE_ESCAPE.search(text))
-    return _Decoded(value, has_unstorable_escape, '"tripwire' in text or bool(_ERROR_ENTRY.search(text)))
+    return _Decoded(value, needs_repair="\\" in text and bool(_UNSTORABLE_ESCAPE.search(text)))
 
 
 def _breaks_off(error: json.JSONDecodeError) -> bool:
@@ -456,7 +452,7 @@ class _Payload:
             try:
                 return _decoded(_FINITE_DECODER.decode(text), text)
             except OverflowError:
-                return _Decoded(json.loads(text), needs_repair=True, holds_error=True)
+                return _Decoded(json.loads(text), needs_repair=True)
         except (ValueError, RecursionError) as error:
             raise self._explain(item, error) from None
 
@@ -639,12 +635,13 @@ _NAME_QUALIFIER = (
     r"|( (\d+|v|prod|production|dev|test|staging|live|old|new|ro|rw|plain|value|string|header|hash|confirm\w*))+$"
 )
 _ABOUT_A_CREDENTIAL = (
-    r"\b(ids?|name|user|username|email|role|scopes?|type|method|provider|status|url|address|symbol|host|region|at)$"
+    r"\b(ids?|name|user|username|email|role|scopes?|type|method|provider|status|url|address|symbol|host|region|arn|at)$"
 )
 _OPENS_NOTHING = (
     r"\b(idempotency|dedupe?|cache|public|publishable|foreign|partition|sort|routing|object|s 3|file|row|record|order"
     r"|project|message|page|continuation|cursor|sync|design|(?<!azure )storage|(?<!cosmos )primary)"
     r" ?(keys?|tokens?|sid)$"
+    r"|(thought|thinking|reasoning) signature$"
 )
 _NAME_PATTERNS = (  # The first match wins.
     (_ABOUT_A_CREDENTIAL, _HARMLESS),
@@ -666,40 +663,65 @@ _MENTIONS_A_CREDENTIAL = (  # Anywhere in the name.
 _VENDOR_PREFIXES = (
     r"sk-|[sr]k_(?:live|test)_|sk_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|GOCSPX-|hf_|gsk_"
     r"|xai-|pplx-|r8_|npm_|SG\.|shpat_|pcsk_|tvly-|lsv2_|sb_secret_|sbp_|dop_v1_|nvapi-|vck_|lin_api_|ntn_|dapi"
+    r"|pat-(?:na|eu)\d-|fc-(?=[\da-f]{32})"
 )
-_VENDOR_KEY_BODY = r"(?=[a-z_-]{0,40}[A-Z\d])[\w-]{12,}(?:\.[\w-]{16,})*"  # Unlike that of sk-learn-for-beginners.
-_TELLING_FORMS = (  # A pattern whose group may be a secret, and how much that form says of it.
-    (rf"(?:(?<![\w-])|(?<=\\n))((?:{_VENDOR_PREFIXES}){_VENDOR_KEY_BODY})", _CERTAIN),
-    (r"\b(A[KS]IA[A-Z\d]{16})\b", _CERTAIN),
-    (r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)", _CERTAIN),
-    (r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))", _CERTAIN),
-    (r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)", _CERTAIN),
-    (r"(?<!http)(?<!https)://[^/:\s\"]*:([^/\s\"]+)@", _CERTAIN),
-    (r"https?://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@", _CERTAIN),  # Unless that is a port, and a query follows.
-    (r"://([^/:@\s]+)@", _POSSIBLE),
-    (r"(?:[Bb]earer|BEARER) +(?!authentication|authori[sz]ation)([\w.~+/=-]+)", _LIKELY),
-    (r"(?:Basic|Token|(?i:api[ _-]?key)(?: [a-z]+)?:?) +([\w+/=-]+)", _POSSIBLE),
+_VENDOR_KEY = rf"(?:(?<![\w-])|(?<=\\n))((?:{_VENDOR_PREFIXES})[\w-]{{12,}}(?:\.[\w-]{{16,}}){{0,4}})"
+_ENTRY_NAME = (
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,64})\\{0,7}(?P<quote>["']?) {0,4}(?P<sign>[:=])(?:\s{0,16}(?=")| {0,4})"""
 )
-_ENTRY_NAME = r"""(?<![\w.-])([\w.-]{1,64})\\{0,7}["']? {0,4}([:=])(?:\s{0,16}(?=")| {0,4})"""
-_JSON_STRING = r'"((?:[^"\\]|\\.)*)'
-_ENTRY_VALUE = (  # Quoted in one of three ways, a flat array, or bare.
-    rf"""{_JSON_STRING}|\\+"([^"\\]*)|'([^']*)|(?P<array>\[[^][]*\])|(?P<bare>[^\s&;"'\\{{\[][^\s&;"'\\]*)"""
-)
+# No pattern repeats a group without bound, as each repeat would take memory.
+_QUOTED = r"""(?P<quote>\\{0,7}["'])(?P<quoted>(?s:.*?))(?:(?<!\\)(?P=quote)|\Z)"""
+_ENTRY_VALUE = rf"""{_QUOTED}|(?P<array>\[[^][]*\])|(?P<bare>[^\s&;"'\\{{\[=][^\s&;"'\\]*)"""
+_QUERY_ENTRY = r"[?&]([\w.-]{1,64})=([\w.~%+/=-]*[\w=])"
+_ID_IN_QUERY = rf"(?<!app)ids?$|cursor$|{_OPENS_NOTHING}"  # Some APIs call their key `appid`.
+_HEADER_NAME = r"(?i)\w*-[\w-]+|authorization|cookie"
+_SPELT_LIKE_A_HEADER = r"[A-Z]?[a-z]+(-[A-Z]?[a-z]+){0,8}"
 _WORD_OR_NUMBER = r"\W{0,4}([^\W\d_]{0,12}|[\d.]{1,12}|0x[\da-fA-F]{40})\W{0,4}"  # The last is a coin's address.
 _UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
 
-_COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts on spans.
-    "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata".split()
+_COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts on spans, and a provider's answer.
+    "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata "
+    "error response".split()
 )
+_VALUE_KEYS = ("value", "Value")
 _PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
 _SHORTEST_ECHO, _MOST_ECHOES = 8, 100
-_ORDINARY_TEXT = rf"{_WORD_OR_NUMBER}|[A-Z]?[a-z_./-]+|{_UUID}"
+_ORDINARY_TEXT = rf"{_WORD_OR_NUMBER}|[A-Z]?[a-z_./-]+|{_UUID}|\S+ .*"
+
+
+class _Secret(NamedTuple):
+    """Where a text holds a credential."""
+
+    start: int
+    end: int
+    is_proven: bool  # Otherwise it only may be one.
+
+
+class _Place(NamedTuple):
+    """Where a value lies, which decides how much of it is masked."""
+
+    in_error: bool = False  # An error is prose, and the URLs that it quotes are those of APIs.
+    may_be_data: bool = False  # Here an unproven secret is masked only if the trace holds it in a surer place too.
+
+
+_IN_CONTEXT, _IN_ERROR, _AMONG_DATA = _Place(), _Place(in_error=True), _Place(may_be_data=True)
+_HOLDERS_OF_COPIES = {  # By the start of a span's type.
+    _IN_CONTEXT: ("processor_run", "memory_operation", "scorer_", "mcp_server_request"),
+    _AMONG_DATA: ("workflow_",),  # Mastra's own workflows are handed everything, but look like the user's.
+}
+
+
+# Judging names and texts.
+
+
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(name[-100:])).lower()
 
 
 @lru_cache(maxsize=2**12)
 def _suspicion(name: str, inherited: int = _HARMLESS) -> int:
     """Say how surely a name means a credential, inside an object that hands down `inherited`."""
-    words = " ".join(_WORD.findall(name[-100:])).lower()
+    words = _words(name)
     subject = re.sub(_NAME_QUALIFIER, "", words)  # Of secretsByName or OPENAI_KEY_PROD.
     for pattern, level in _NAME_PATTERNS:
         if re.search(pattern, subject):
@@ -712,6 +734,7 @@ def _suspicion(name: str, inherited: int = _HARMLESS) -> int:
     return inherited
 
 
+@lru_cache(maxsize=2**12)
 def _handed_down(name: str, inherited: int) -> int:
     """`secrets` holds nothing else, while `cookies` also holds preferences, and `auth` mostly says who the user is."""
     suspicion = _suspicion(name, inherited)
@@ -739,7 +762,7 @@ def _looks_generated(text: str) -> bool:
     """Tell whether a stretch of the text is too long for a word, or changes between cases and digits too often."""
     if re.search(r"\.[a-z]{2,4}$", text):  # A file's name.
         return False
-    for stretch in re.findall(r"[A-Za-z\d]{12,}", text):
+    for stretch in (match[0] for match in re.finditer(r"[A-Za-z\d]{12,200}", text)):
         words = _WORD.findall(stretch)
         is_jumbled = len(words) >= 5 and len(stretch) / len(words) < 3.5
         is_long = len(stretch) >= 18 and len(stretch) / len(words) >= 9 and not stretch.isdigit()
@@ -748,83 +771,227 @@ def _looks_generated(text: str) -> bool:
     return bool(re.fullmatch(_UUID, text))
 
 
-def _find_secrets(text: str) -> list[tuple[int, int]]:
-    """Return the start and end of everything in a text that its form gives away."""
-    places = [
-        match.span(1)
-        for pattern, suspicion in _TELLING_FORMS
-        for match in re.finditer(pattern, text)
-        if _is_secret(match[1], suspicion)
-    ]
+def _is_vendors_key(token: str) -> bool:
+    """Neither sk-learn-for-beginners nor the article sk-2210-RED-M-2027 is one."""
+    return (len(token) >= 20 and bool(re.search(r"[A-Z\d]", token[4:]))) or _looks_generated(token)
+
+
+def _is_password(text: str) -> bool:
+    return _is_secret(text, _CERTAIN)
+
+
+def _is_token(text: str) -> bool:
+    return _is_secret(text, _LIKELY)
+
+
+_TELLING_FORMS: tuple[tuple[str, Callable[[str], bool], bool], ...] = (
+    # A pattern, a test that its group must pass, and whether that proves a secret.
+    (_VENDOR_KEY, _is_vendors_key, True),
+    (r"\b(A[KS]IA[A-Z\d]{16})\b", bool, True),
+    (r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)", bool, True),
+    (r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))", bool, True),
+    (r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)", bool, True),
+    (r"(?<!http)(?<!https)://[^/:\s\"]*:([^/\s\"]+)@", _is_password, True),
+    (
+        r"https?://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@",
+        _is_password,
+        True,
+    ),  # Unless that is a port, and a query follows.
+    (r"://([^/:@\s]+)@", _looks_generated, True),
+    (r"(?:[Bb]earer|BEARER) +(?!authentication|authori[sz]ation)([\w.~+/=-]*[\w=])", _is_token, True),
+    (r"(?i:api[ _-]?key)(?: [a-z]+)?:? +([\w+/=-]+)", _looks_generated, True),
+    (r"(?:Basic|Token) +([\w+/=-]+)", _looks_generated, False),
+)
+
+
+def _find_secrets(text: str, suspicion: int, in_error: bool) -> Iterator[_Secret]:
+    """Find the credentials in a text, whose own name says `suspicion` of it. They may overlap."""
+    if _is_secret(text, suspicion):
+        yield _Secret(0, len(text), is_proven=suspicion >= _CERTAIN)
+    if re.fullmatch(rf"[\w.-]{{0,14}}|{_UUID}", text):  # Most texts are too short and plain for any of the forms.
+        return
+    for pattern, is_secret, is_proof in _TELLING_FORMS:
+        yield from (_Secret(*match.span(1), is_proof) for match in re.finditer(pattern, text) if is_secret(match[1]))
     if "=" in text or ":" in text:
-        places += _find_secret_entries(text, _POSSIBLE)
-        places += _find_secret_entries(text, _CERTAIN)  # Also inside a value that the first search passed over.
-    return sorted(places)
+        yield from _find_secret_entries(text, _POSSIBLE, in_error)
+        yield from _find_secret_entries(text, _CERTAIN, in_error)  # Also in a value that the first search passed over.
+    if in_error:
+        yield from _find_keys_in_queries(text)
 
 
-def _find_secret_entries(text: str, least_suspicion: int) -> Iterator[tuple[int, int]]:
+def _find_secret_entries(text: str, least_suspicion: int, in_error: bool) -> Iterator[_Secret]:
     """Find credentials by their names in a query, a connection string, a header or JSON text."""
-    names, values, strings = map(re.compile, (_ENTRY_NAME, _ENTRY_VALUE, _JSON_STRING + '"'))
+    names, values, strings = map(re.compile, (_ENTRY_NAME, _ENTRY_VALUE, _QUOTED))
     offset = 0
     while name := names.search(text, offset):
-        suspicion, offset = _suspicion(name[1]), name.end()
-        value = values.match(text, offset) if suspicion >= least_suspicion else None
+        offset = name.end()
+        value = values.match(text, offset) if _suspicion(name["name"]) >= least_suspicion else None
         if not value:
             continue
         offset = value.end()
-        may_be_prose = name[2] == ":" and value["bare"]  # As in "password: required".
-        if may_be_prose and not (suspicion == _PASSWORD and value["bare"][:4].isdigit()):
-            suspicion = _LIKELY if suspicion >= _CERTAIN else _POSSIBLE
-        candidates = strings.finditer(text, *value.span()) if value["array"] else [value]
-        for candidate in candidates:
-            group = candidate.lastindex or 0
+        suspicion, is_proof = _judge_entry(name, value, in_error)
+        for candidate in strings.finditer(text, *value.span()) if value["array"] else [value]:
+            group = "bare" if value["bare"] else "quoted"
             if _is_secret(candidate[group], suspicion):
-                yield candidate.span(group)
+                yield _Secret(*candidate.span(group), is_proof)
 
 
-@lru_cache(maxsize=2**8)  # Mastra repeats the same few entries on every span of a trace.
-def _mask_text(text: str, name: str = "", inherited: int = _HARMLESS) -> str:
-    if _is_secret(text, _suspicion(name, inherited)):
-        return _MASK
+def _judge_entry(name: re.Match[str], value: re.Match[str], in_error: bool) -> tuple[int, bool]:
+    """Return what an entry's name says of its value, and whether that proves a secret."""
+    suspicion = _suspicion(name["name"])
+    follows_word = name.string[max(name.start() - 2, 0) : name.start()].removesuffix(" ").isalpha()
+    may_be_prose = name["sign"] == ":" and not name["quote"] and (value["bare"] or (in_error and follows_word))
+    if not may_be_prose:
+        return suspicion, suspicion >= _CERTAIN
+    if re.fullmatch(_HEADER_NAME, name["name"]):
+        return min(suspicion, _LIKELY), suspicion >= _CERTAIN
+    if in_error or suspicion < _CERTAIN:  # As in "Could not reset password: kim@shop.test is unknown".
+        return _POSSIBLE, False
+    is_pin = suspicion == _PASSWORD and value["bare"][:4].isdigit()
+    return _PASSWORD if is_pin else _LIKELY, False  # Not "password: required".
+
+
+def _find_keys_in_queries(text: str) -> Iterator[_Secret]:
+    """Every API has its own name for its key."""
+    for entry in re.finditer(_QUERY_ENTRY, text):
+        if _looks_generated(entry[2]) and not re.search(_ID_IN_QUERY, _words(entry[1])):
+            yield _Secret(*entry.span(2), is_proven=False)
+
+
+def _without(text: str, secrets: Iterable[_Secret]) -> str:
     pieces, offset = [], 0
-    for start, end in _find_secrets(text):
+    for start, end, _ in sorted(secrets):
         if start >= offset:
             pieces += [text[offset:start], _MASK]
         offset = max(offset, end)
     return "".join(pieces) + text[offset:]
 
 
-def _mask(value: Any, name: str = "", inherited: int = _HARMLESS) -> Any:
-    """Copy the value that goes by `name`, without its credentials."""
-    if type(value) is dict:
-        return _mask_object(value, name, inherited)
-    if type(value) is str:
-        return _mask_text(value, name, inherited)
-    if type(value) is list:
-        return [_mask_list_member(member, name, inherited) for member in value]
-    if type(value) in (int, float) and _suspicion(name, inherited) == _PASSWORD:
-        return _MASK
-    return value
+def _mask_text(text: str, in_error: bool = False) -> str:
+    return _without(text, _find_secrets(text, _HARMLESS, in_error))
 
 
-def _mask_object(members: _Json, name: str, inherited: int) -> _Json:
-    handed_down = _handed_down(name, inherited) if name or inherited else _HARMLESS
-    masked = {}
-    for key, member in members.items():
-        member_name = key
-        if key in ("value", "Value"):  # The object is one entry of a list of settings, or else it wraps a value.
-            member_name = next(filter(_is_label, map(members.get, ("name", "key", "Name", "Key"))), None) or name
-        mask = _mask_text if type(member) is str else _mask
-        masked[key] = mask(member, member_name, handed_down)
-    return masked
+# Masking a trace.
 
 
-def _mask_list_member(member: Any, name: str, inherited: int) -> Any:
-    """Headers come as [name, value], and Mastra writes a Map's entries as [type, name, value]."""
-    if type(member) is list and len(member) in (2, 3) and _is_label(member[-2]):
-        *label, value = member
-        return [*_mask(label), _mask(value, label[-1], _suspicion(name, inherited))]
-    return _mask(member, name, inherited)
+class _Masker:
+    """Copies the values of one trace without their credentials, and keeps account of those."""
+
+    def __init__(self) -> None:
+        self.secrets: Final[set[str]] = set()
+        self.echoes: Final[dict[str, str]] = {}  # What errors held that must go wherever it is repeated, and its mask.
+        self._texts: dict[tuple[str, int, _Place], str] = {}  # Mastra repeats the same few on every span.
+
+    def mask(self, value: Any, place: _Place, name: str = "", inherited: int = _HARMLESS) -> Any:
+        """Mask the value that goes by `name`."""
+        if type(value) is str:
+            key = value, _suspicion(name, inherited), place
+            if key not in self._texts:
+                self._texts[key] = self._mask_text(*key)
+            return self._texts[key]
+        if type(value) is dict:
+            handed_down = _handed_down(name, inherited)
+            if name == "providerMetadata":  # It holds the model's signatures.
+                place = place._replace(may_be_data=True)
+            return {
+                key: self.mask(member, place, _entry_name(value, name) if key in _VALUE_KEYS else key, handed_down)
+                for key, member in value.items()
+            }
+        if type(value) is list:
+            return [self._mask_member(value, index, place, name, inherited) for index in range(len(value))]
+        if type(value) in (int, float) and _suspicion(name, inherited) == _PASSWORD:
+            return _MASK
+        return value
+
+    def mask_copies(self, value: Any, place: _Place) -> Any:
+        """Mask the copies of a call's options, of errors and of whole spans in an input or output, and nothing else."""
+        if type(value) is list:
+            return [self.mask_copies(member, place) for member in value]
+        if type(value) is not dict:
+            return value
+        masked = {}
+        for key, member in value.items():
+            if key in _COPIED_KEYS:
+                member = self._mask_copy(value, key, place)
+            elif type(member) is dict or type(member) is list:
+                member = self.mask_copies(member, place)
+            masked[key] = member
+        if "traceId" in value or "isEvent" in value:  # A whole span, or the context of its logs and metrics.
+            masked |= self.masked_own_fields(masked, place)
+        return masked
+
+    def masked_own_fields(self, span: _Json, place: _Place) -> _Json:
+        """Return the masked form of each field, other than input and output, that holds a credential."""
+        changes = {}
+        for field in ("metadata", "requestContext", "error"):
+            if value := span.get(field):
+                masked = self.mask(value, place._replace(in_error=True) if field == "error" else place)
+                if masked != value:
+                    changes[field] = masked
+        attributes = span.get("attributes")
+        if type(attributes) is dict:
+            for key in ("parameters", "providerOptions"):
+                if key in attributes and (masked := self._mask_settings(attributes[key], place)) != attributes[key]:
+                    attributes = changes["attributes"] = attributes | {key: masked}
+        return changes
+
+    def _mask_text(self, text: str, suspicion: int, place: _Place) -> str:
+        found = {secret: text[secret.start : secret.end] for secret in _find_secrets(text, suspicion, place.in_error)}
+        if place.may_be_data:
+            found = {secret: piece for secret, piece in found.items() if secret.is_proven or piece in self.secrets}
+        if not found:
+            return text
+        masked = _without(text, found)
+        if place == _IN_CONTEXT:
+            self.secrets.update(found.values())
+        elif place.in_error:
+            self._note_echoes(text, masked, found)
+        return masked
+
+    def _note_echoes(self, error: str, masked: str, found: dict[_Secret, str]) -> None:
+        if masked != _MASK:
+            self.echoes[error] = masked
+        for secret, piece in found.items():
+            # One that is also a word, a path or an id would take every other use of it along.
+            if secret.is_proven and len(piece) >= _SHORTEST_ECHO and not re.fullmatch(_ORDINARY_TEXT, piece):
+                self.echoes[piece] = _MASK
+
+    def _mask_member(self, members: list[Any], index: int, place: _Place, name: str, inherited: int) -> Any:
+        member = members[index]
+        # Headers come as [name, value], and Mastra writes a Map's entries as [type, name, value].
+        if type(member) is list and len(member) in (2, 3) and _is_label(member[-2]):
+            *label, value = member
+            return [*self.mask(label, place), self.mask(value, place, label[-1], _suspicion(name, inherited))]
+        if index and _is_header(members[index - 1], member):
+            return self.mask(member, place, members[index - 1], _suspicion(name, inherited))
+        return self.mask(member, place, name, inherited)
+
+    def _mask_settings(self, settings: Any, place: _Place) -> Any:
+        """Mask a model's settings, in which every header counts as a secret."""
+        masked = self.mask(settings, place)
+        if type(masked) is not dict or not masked.get("headers"):
+            return masked
+        headers = masked["headers"]
+        return masked | {"headers": dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK}
+
+    def _mask_copy(self, holder: _Json, key: str, place: _Place) -> Any:
+        member = holder[key]
+        if key == "modelSettings":
+            return self._mask_settings(member, place)
+        if key == "error" and (type(member) is str or _at(member, "message")):
+            return self.mask(member, place._replace(in_error=True))
+        if key == "response" and _at(member, "headers"):  # A provider's, which may set a cookie.
+            return self.mask_copies(member, place) | {"headers": self.mask(member["headers"], place)}
+        if key in ("error", "response"):
+            return self.mask_copies(member, place)
+        if key == "providerOptions" and "type" in holder:  # A part of a message, with the model's signatures.
+            return self.mask(member, _AMONG_DATA)
+        return self.mask(member, place)
+
+
+def _entry_name(entry: _Json, own_name: str) -> str:
+    """An object with a value is one entry of a list of settings, or else it wraps that value."""
+    return next(filter(_is_label, map(entry.get, ("name", "key", "Name", "Key"))), None) or own_name
 
 
 def _is_label(value: Any) -> bool:
@@ -832,80 +999,69 @@ def _is_label(value: Any) -> bool:
     return type(value) is str and (" " not in value or _suspicion(value) == _CERTAIN)
 
 
-def _mask_settings(settings: Any) -> Any:
-    """Mask a model's settings, in which every header counts as a secret."""
-    masked = _mask(settings)
-    if type(masked) is not dict or not masked.get("headers"):
+def _is_header(name: Any, value: Any) -> bool:
+    """Tell whether two neighbours in a flat list are a credential's header and its value, rather than two names."""
+    if type(name) is not str or type(value) is not str or not _suspicion(name):
+        return False
+    return bool(re.fullmatch(_HEADER_NAME, name)) and not re.fullmatch(_SPELT_LIKE_A_HEADER, value)
+
+
+def _mask_spans(spans: list[_Json]) -> list[_Json]:
+    """What is found in the surer places decides what is masked in the others, so each place has a pass of its own."""
+    masker = _Masker()
+    changes = [masker.masked_own_fields(span, _IN_CONTEXT) for span in spans]
+    for place, kinds in _HOLDERS_OF_COPIES.items():
+        for span, changed in zip(spans, changes, strict=True):
+            if str(span.get("spanType")).startswith(kinds):
+                changed |= _masked_copies(span, masker, place)
+    for error in filter(None, chain.from_iterable(map(_other_errors, spans))):
+        masker.mask(error, _IN_ERROR)  # Its echoes cover the error itself.
+    masked = [_with_masked(span, changed) if changed else span for span, changed in zip(spans, changes, strict=True)]
+    if not masker.echoes:
         return masked
-    headers = masked["headers"]
-    return masked | {"headers": dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK}
+    mask_echoes = _echo_masker(masker.echoes)
+    return [_mask_all_text(span, mask_echoes) for span in masked]
 
 
-def _mask_copies(value: Any) -> Any:
-    """Mask the copies of a call's options, of errors and of whole spans in an input or output, and nothing else."""
-    if type(value) is list:
-        return [_mask_copies(member) for member in value]
-    if type(value) is not dict:
-        return value
-    masked = {}
-    for key, member in value.items():
-        is_error = key == "error" and (type(member) is str or _at(member, "message"))
-        if key == "modelSettings":
-            masked[key] = _mask_settings(member)
-        elif key in _COPIED_KEYS or is_error:
-            masked[key] = _mask(member)
-        else:
-            masked[key] = _mask_copies(member)
-    if "traceId" in value or "isEvent" in value:  # A whole span, or the context of its logs and metrics.
-        masked |= _masked_own_fields(masked)
-    return masked
+def _masked_copies(span: _Json, masker: _Masker, place: _Place) -> _Json:
+    masked = {field: masker.mask_copies(span.get(field), place) for field in ("input", "output")}
+    return {field: value for field, value in masked.items() if value != span.get(field)}
 
 
-def _masked_own_fields(span: _Json) -> _Json:
-    """Return the masked form of each field, other than input and output, that holds a credential."""
+def _other_errors(span: _Json) -> tuple[Any, ...]:
+    """Return the span's tripwires, and its message if Mastra rejected a tool's arguments or result."""
+    attributes, output = span.get("attributes"), span.get("output")
+    if type(attributes) is not dict:
+        return ()
+    if type(output) is not dict:
+        return (attributes.get("tripwireAbort"),)
+    rejection = attributes.get("success") is False and output.get("message")
+    return attributes.get("tripwireAbort"), output.get("tripwire"), rejection
+
+
+def _echo_masker(echoes: dict[str, str]) -> Callable[[str], str]:
+    """Seek each echo, also inside JSON text. To seek more than a few takes quadratic time, so the rest go by form."""
+    sought = sorted(sorted(echoes), key=len)[:_MOST_ECHOES]
+    forms = {}
+    for echo in reversed(sought):  # An error's text before any secret in it.
+        forms[echo] = echoes[echo]
+        forms[json.dumps(echo, ensure_ascii=False)[1:-1]] = json.dumps(echoes[echo], ensure_ascii=False)[1:-1]
+
+    def mask(text: str) -> str:
+        text = echoes.get(text, text)
+        for echo, masked in forms.items():
+            text = text.replace(echo, masked)
+        return text if len(sought) == len(echoes) else _mask_text(text)
+
+    return mask
+
+
+def _mask_all_text(span: _Json, mask: Callable[[str], str]) -> _Json:
     changes = {}
-    for field in ("metadata", "requestContext", "error"):
-        value = span.get(field)
-        if value and (masked := _mask(value)) != value:
+    for field, value in span.items():
+        if not field.endswith("Id") and (masked := _map_texts(value, mask)) != value:
             changes[field] = masked
-    attributes = span.get("attributes")
-    if type(attributes) is dict:
-        for key in ("parameters", "providerOptions"):
-            if key in attributes and (masked := _mask_settings(attributes[key])) != attributes[key]:
-                attributes = changes["attributes"] = attributes | {key: masked}
-    return changes
-
-
-def _may_hold_copies(span: _Json, holds_error: bool) -> bool:
-    """Scorers and Mastra's own workflows are handed everything.
-
-    A processor's span shows a call's options on core 1.10, and from 1.68 the errors that memory recalls.
-    """
-    kind, output = span.get("spanType"), span.get("output")
-    if kind in ("processor_run", "memory_operation"):
-        return holds_error or (type(output) is dict and not _COPIED_KEYS.isdisjoint(output))
-    return type(kind) is str and kind.startswith(("workflow_", "scorer_"))
-
-
-def _mask_span(span: _Json, holds_error: bool) -> _Json:
-    changes = _masked_own_fields(span)
-    if _may_hold_copies(span, holds_error):
-        for field in ("input", "output"):
-            if (masked := _mask_copies(span.get(field))) != span.get(field):
-                changes[field] = masked
-    return _with_masked(span, changes) if changes else span
-
-
-def _with_masked(span: _Json, changes: _Json) -> _Json:
-    """Copy a span with some fields in their masked form, and note that on it."""
-    masked = span | changes
-    for field, preview in _PREVIEWS.items():
-        if field in changes and type(span.get(preview)) is str:
-            masked[preview] = _mask_text(span[preview])
-    noted = span[_MASKED_FIELDS] if type(span.get(_MASKED_FIELDS)) is list else []
-    if fields := [field for field in ("input", "output") if field in changes or field in noted]:
-        masked[_MASKED_FIELDS] = fields
-    return masked
+    return _with_masked(span | changes, changes)
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -918,50 +1074,16 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _all_within(values: list[Any]) -> list[Any]:
-    found = []
-    while values:
-        found += values
-        values = gc.get_referents(*values)  # The contents of all lists and dicts of one level, in one C call.
-    return found
-
-
-def _error_texts(spans: list[_Json]) -> set[str]:
-    """Collect the text of all errors and their copies, of tripwires, and of the results that Mastra rejected."""
-    holders = [span for span in spans if _may_hold_copies(span, holds_error=True)]
-    errors = [value.get("error") for value in spans + _all_within(holders) if type(value) is dict]
-    for span in spans:
-        errors += [_at(span, "attributes", "tripwireAbort"), _at(span, "output", "tripwire")]
-        if _at(span, "attributes", "success") is False:
-            errors.append(_at(span, "output", "message"))
-    return {value for value in _all_within(errors) if type(value) is str}
-
-
-def _echoed_secrets(spans: list[_Json]) -> set[str]:
-    """Collect the credentials that errors quote, as a provider may echo the key that it rejects."""
-    texts = [text for text in _error_texts(spans) if _mask_text(text) != text]
-    found = {text[start:end] for text in texts for start, end in _find_secrets(text)}
-    # One that is also a word, a path or an id would take every other use of it along.
-    return {secret for secret in found if len(secret) >= _SHORTEST_ECHO and not re.fullmatch(_ORDINARY_TEXT, secret)}
-
-
-def _mask_spans(spans: list[_Json], holds_error: bool = True) -> list[_Json]:
-    masked = [_mask_span(span, holds_error) for span in spans]
-    secrets = _echoed_secrets(spans) if holds_error else set()
-    if not secrets:
-        return masked
-    if len(secrets) > _MOST_ECHOES:  # To seek each one would take quadratic time, so mask all that has a secret's form.
-        return [_mask_all_text(span, _mask_text) for span in masked]
-    echo = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
-    return [_mask_all_text(span, lambda text: echo.sub(_MASK, text)) for span in masked]
-
-
-def _mask_all_text(span: _Json, mask: Callable[[str], str]) -> _Json:
-    changes = {}
-    for field, value in span.items():
-        if not field.endswith("Id") and (masked := _map_texts(value, mask)) != value:
-            changes[field] = masked
-    return _with_masked(span | changes, changes)
+def _with_masked(span: _Json, changes: _Json) -> _Json:
+    """Copy a span with some fields in their masked form, and note that on it."""
+    masked = span | changes
+    for field, preview in _PREVIEWS.items():
+        if field in changes and type(span.get(preview)) is str:  # It may end inside an error, so no echo finds it.
+            masked[preview] = _mask_text(span[preview], in_error=True)
+    noted = span[_MASKED_FIELDS] if type(span.get(_MASKED_FIELDS)) is list else []
+    if fields := [field for field in ("input", "output") if field in changes or field in noted]:
+        masked[_MASKED_FIELDS] = fields
+    return masked
 
 
 # ---- 4. Clean --------------------------------------------------------------------------------------------------------
@@ -984,9 +1106,9 @@ def _clean(trace_id: str, copies: Iterable[tuple[_Item, _Decoded]]) -> _CleanTra
     """Make one trace of all its copies, whose spans must agree."""
     spans: list[_Json] = []
     rows: dict[str, list[Any]] = {kind: [] for kind in _ROW_KINDS}
-    for item, (value, needs_repair, holds_error) in copies:
+    for item, (value, needs_repair) in copies:
         trace = _unwrap(value)
-        masked = _mask_spans(_raw_spans(trace), holds_error)
+        masked = _mask_spans(_raw_spans(trace))
         if not spans:
             first, spans, is_storable = item, masked, not needs_repair
         elif _comparable(masked) != _comparable(spans):
@@ -1221,7 +1343,7 @@ def _cut_row(kind: str, row: _Json) -> _Json:
     """Keep only what we read. Mastra's rows also repeat the trace's metadata, and some its request context."""
     cut = {field: row[field] for field in (*_ROW_FIELDS[kind], "timestamp") if type(row.get(field)) in _SCALAR}
     if kind == "metrics" and (error := _at(row, "costMetadata", "error")):
-        cut["costMetadata"] = {"error": _mask_text(_error_message(error))}
+        cut["costMetadata"] = {"error": _mask_text(_error_message(error), in_error=True)}
     return cut | {
         field: _mask_text(cut[field]) for field in ("reason", "comment", "value") if type(cut.get(field)) is str
     }
@@ -3440,7 +3562,7 @@ class _Mastra:
 
     def _quote_safely(self, text: str) -> str:
         """Quote the other side, which might echo the token."""
-        return _quote(_mask_text(text.replace(self._token, _MASK) if self._token else text))
+        return _quote(_mask_text(text.replace(self._token, _MASK) if self._token else text, in_error=True))
 
 
 def _base_address(connection: Mapping[str, str]) -> str:

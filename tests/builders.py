@@ -12,6 +12,10 @@ DEMO = ROOT / "fixtures" / "1.51.0" / "traces.json"
 COUNTERS = ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")
 HISTORY_ONLY = {"replay_context": "history-only"}
 REATTACH = {"missing_parents": "reattach"}
+GENERATED = "q7Lm3Vt8Rw1Zy6Bn4C9fK2x"
+UUID = "6e0b1c7a-52d4-4f3e-8a19-b7c2d05e9f41"
+VENDOR_KEY = "sk-proj-made-up-0123456789"
+MASK = "[REDACTED]"
 
 
 def at(seconds):

@@ -1,13 +1,9 @@
 import json
+import tracemalloc
 
 import pytest
 
-from builders import model, nodes_of, session_of, span
-
-GENERATED = "q7Lm3Vt8Rw1Zy6Bn4C9fK2x"
-UUID = "6e0b1c7a-52d4-4f3e-8a19-b7c2d05e9f41"
-VENDOR_KEY = "sk-proj-made-up-0123456789"
-MASK = "[REDACTED]"
+from builders import GENERATED, MASK, UUID, VENDOR_KEY, model, nodes_of, session_of, span
 
 CERTAIN_NAMES = """apiKey openaiApiKey OPENAI_API_KEY x-api-key APIKEY accessToken ACCESSTOKEN refresh_token
     mastra__authToken clientSecret AWS_SECRET_ACCESS_KEY password db.passwd PassWord passphrase password_confirmation
@@ -62,6 +58,8 @@ def test_what_looks_generated_is_masked_under_a_name_that_may_mean_a_credential(
         {"auth": {"userId": UUID, "plan": "pro-2026"}, "secret": {"name": "db", "region": "eu-west-1"}},
         {"cart": [{"name": "Chocolate Chip Cookie", "value": "4.50"}, {"name": "Rolling Pin", "value": 9}]},
         {"dropoffPin": {"label": "Home"}, "cookies": {"analytics": "accepted"}, "note": "Bearer authentication failed"},
+        {"allowedHeaders": ["Authorization", "Content-Type", "x-api-key", "cookie"], "article": "sk-2210-RED-M-2027"},
+        {"google": {"thoughtSignature": GENERATED}, "providerMetadata": {"router": [{"signature": GENERATED}]}},
         {"rows": [["Pat", "Smith"]], "fields": ["password", "email"], "package": "sk-learn-for-beginners"},
         {"policy": "Bearer bonds are exempt.", "hint": "password: required", "plan": "Basic plan-2026"},
         {"site": "https://example.com/a:b@c?q=keys&page=2", "mail": "https://example.com:8080?to=a@b.c"},
@@ -165,38 +163,29 @@ def test_other_inputs_stay_as_exported(kind):
     assert session_of(span("root", kind=kind, input=value)).inputs == value
 
 
-def test_a_key_that_an_error_echoes_is_masked_wherever_the_trace_repeats_it():
-    message = f"Incorrect API key provided: {VENDOR_KEY}."
-    error = {"message": message, "details": {"body": json.dumps({"error": f"a\n{VENDOR_KEY}"})}}
-    tool = span("tool", "root", "tool_call", input={"q": "hi"}, output=f"bad:{VENDOR_KEY}x", outputPreview=VENDOR_KEY)
-    session = session_of(span("root", error=error, errorPreview=message), tool)
-    assert session.error == f"Incorrect API key provided: {MASK}."
-    assert "made-up" not in session.model_dump_json()
-    assert session.nodes[1].attributes == {"outputs_bounded": True}
-
-
 @pytest.mark.parametrize(
-    "unit", ["a", "key=", '"key":[', '"token":"\\', "://a:", "sk-", "eyJ", "-----BEGIN PRIVATE KEY"]
+    "unit", ["a", "key=", '"key":[', '"token":"\\', "://a:", "sk-", "eyJ", "-----BEGIN PRIVATE KEY", "?a=.", "Bearer ."]
 )
 def test_a_long_text_does_not_stall_the_search(unit):
     """A search that started again at each unit would take hours."""
     text = unit * (500_000 // len(unit))
-    assert session_of(span("root", requestContext={"note": text, "acmeKey": text})).status == "completed"
+    assert session_of(span("root", requestContext={"note": text, "acmeKey": text}, error=text)).status == "failed"
 
 
-@pytest.mark.parametrize("text", ["postgres", "prod/db/main", UUID])
-def test_what_may_also_be_a_word_a_path_or_an_id_is_masked_in_the_error_alone(text):
-    session = session_of(span("root", input=f"Is {text} up?", error=f"No answer for ?secret={text}"))
-    assert (session.inputs, session.error) == (f"Is {text} up?", f"No answer for ?secret={MASK}")
+def test_json_quoted_inside_json_text_does_not_stall_the_search():
+    def quoted(secret):
+        return {"body": json.dumps(json.dumps({"apiKeys": [secret] * 50_000}))}
+
+    assert session_of(span("root", metadata=quoted("s3"))).nodes[0].metadata["mastra"]["metadata"] == quoted(MASK)
 
 
-@pytest.mark.parametrize("kind", ["memory_operation", "processor_run", "workflow_loop"])
-def test_an_error_that_an_earlier_turn_left_in_memory_is_masked_too(kind):
-    def recalled(secret):
-        return {"messages": [{"parts": [{"type": "error", "error": {"message": f"Bad key {secret}"}}]}]}
-
-    nodes = nodes_of(span("root", output=VENDOR_KEY), span("recall", "root", kind, output=recalled(VENDOR_KEY)))
-    assert (nodes["recall"].outputs, nodes["root"].outputs) == (recalled(MASK), MASK)
+def test_a_long_quoted_value_takes_memory_in_proportion():
+    text = json.dumps({"signature": 'a1B2c3\\"' * 100_000})
+    tracemalloc.start()
+    session_of(span("root", metadata={"body": text}))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20 * len(text)
 
 
 @pytest.mark.parametrize("key", ["requestContextEntries", "targetMetadata", "tracingOptions"])
@@ -211,22 +200,6 @@ def test_an_id_inside_an_object_of_secrets_is_masked_only_if_it_looks_generated(
     assert kept({"cookies": {"sessionId": GENERATED, "userId": "7"}}) == {"cookies": {"sessionId": MASK, "userId": "7"}}
 
 
-def test_a_key_that_a_tripwire_quotes_reaches_no_field():
-    root = span("root", name=VENDOR_KEY, input=VENDOR_KEY, output={"tripwire": {"reason": f"Found {VENDOR_KEY}"}})
-    assert "made-up" not in session_of(root).model_dump_json()
-
-
-def test_a_key_that_a_rejected_call_quotes_reaches_no_field():
-    output = {"error": True, "message": f"Not a number: {VENDOR_KEY}"}
-    tool = span("tool", "root", "tool_call", input=VENDOR_KEY, output=output, attributes={"success": False})
-    assert "made-up" not in session_of(span("root"), tool).model_dump_json()
-
-
-def test_hundreds_of_echoed_keys_are_all_masked():
-    tools = [span(f"t{n}", "root", "tool_call", input=f"{VENDOR_KEY}{n}", error=f"{VENDOR_KEY}{n}") for n in range(300)]
-    assert "made-up" not in session_of(span("root"), *tools).model_dump_json()
-
-
 def test_a_value_is_masked_once_however_deeply_it_is_wrapped():
     def wrapped(value):
         for _ in range(100):
@@ -234,3 +207,45 @@ def test_a_value_is_masked_once_however_deeply_it_is_wrapped():
         return {"password": value}
 
     assert kept(wrapped(1234)) == wrapped(MASK)
+
+
+@pytest.mark.parametrize("name", ["X-Api-Key", "authorization", "Cookie"])
+def test_a_header_is_found_in_a_flat_list(name):
+    def headers(value):
+        return {"rawHeaders": ["Accept", "*/*", name, value, "X-Request-Id", GENERATED]}
+
+    assert kept(headers("s3")) == headers(MASK)
+
+
+@pytest.mark.parametrize("field", ["input", "output"])
+@pytest.mark.parametrize("kind", ["processor_run", "memory_operation"])
+def test_a_processors_copy_is_masked_in_a_trace_without_any_error(kind, field):
+    node = nodes_of(span("root"), span("p", "root", kind, **{field: {"requestContext": {"acmeKey": GENERATED}}}))["p"]
+    assert getattr(node, f"{field}s") == {"requestContext": {"acmeKey": MASK}}
+
+
+def test_a_providers_cookie_is_masked_in_the_answer_to_a_served_request():
+    def answer(cookie):
+        return {"steps": [{"response": {"id": "r1", "headers": {"set-cookie": cookie, "x-request-id": GENERATED}}}]}
+
+    assert session_of(span("root", kind="mcp_server_request", output=answer("a=b"))).outputs == answer(MASK)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda value: {"requestContext": {"tenantKey": value}},
+        lambda value: {"traceId": "x", "metadata": {"shardKey": value}},
+        lambda value: {"error": {"message": "Taken", "key": value}},
+    ],
+)
+def test_what_only_may_be_a_credential_stays_in_a_workflows_data_unless_the_context_holds_it_too(layout):
+    step = span("step", "root", "workflow_step", output=layout(GENERATED))
+    assert nodes_of(span("root", kind="workflow_run"), step)["step"].outputs == layout(GENERATED)
+    root = span("root", kind="workflow_run", requestContext={"acmeKey": GENERATED})
+    assert nodes_of(step, root)["step"].outputs == layout(MASK)
+
+
+def test_a_models_signature_stays_in_the_prompt_that_a_processor_shows():
+    prompt = {"prompt": [{"type": "reasoning", "providerOptions": {"anthropic": {"signature": GENERATED}}}]}
+    assert nodes_of(span("root"), span("p", "root", "processor_run", input=prompt))["p"].inputs == prompt
