@@ -80,7 +80,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import accumulate, chain, count, cycle, islice, repeat
+from itertools import accumulate, chain, count, cycle, groupby, islice, pairwise, repeat
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
@@ -1181,9 +1181,10 @@ def _changed_fields(before: _Json, after: _Json) -> tuple[str, ...]:
 _AGENT, _WORKFLOW = "agent_run", "workflow_run"
 _GENERATION, _STEP, _INFERENCE = "model_generation", "model_step", "model_inference"
 _TOOL, _PROCESSOR = "tool_call", "processor_run"
+_CHUNK, _CLIENT_TOOL, _SERVED_REQUEST = "model_chunk", "client_tool_call", "mcp_server_request"
 _RUNS = (_AGENT, _WORKFLOW)
 _MODEL_SPANS = (_GENERATION, _STEP, _INFERENCE)
-_OUTSIDE_TOOLS = ("client_tool_call", "provider_tool_call")  # Mastra does not run these itself.
+_OUTSIDE_TOOLS = (_CLIENT_TOOL, "provider_tool_call")  # Mastra does not run these itself.
 _ROLES = {  # The span types that rules speak of. Rules look straight through a span of any other type.
     **{kind: kind for kind in (_AGENT, _PROCESSOR, *_MODEL_SPANS)},
     **dict.fromkeys((_TOOL, "mcp_tool_call", *_OUTSIDE_TOOLS), _TOOL),
@@ -1240,6 +1241,18 @@ class _Span:
     def run_id(self) -> str | None:
         run_id = self.fields.get("runId") or self.metadata.get("runId")
         return run_id if type(run_id) is str else None
+
+    @property
+    def finish_reason(self) -> str | None:
+        return _text_or_none(self.attributes.get("finishReason"))
+
+    @property
+    def reports_usage(self) -> bool:
+        """Usage that was redacted has still been reported."""
+        usage = self.attributes.get("usage")
+        if type(usage) is not dict:
+            return usage is not None
+        return usage.get("inputTokens") is not None or usage.get("outputTokens") is not None
 
 
 def _kind_fault(span: _Span, field: str, value: object, expected: str) -> _Fault:
@@ -1410,6 +1423,19 @@ class _Tree:
             return run
         return min(self.members(run, _GENERATION), key=attrgetter("started"), default=None)
 
+    @cached_property
+    def with_chunks(self) -> set[_Span]:
+        """The steps and inferences in which the model began to answer. Core 1.85 puts a chunk after its inference."""
+        found: set[_Span] = set()
+        for parent in {self.parents[span] for span in self.work[1:] if span.type == _CHUNK}:
+            latest = parent
+            for child in self.children[parent]:
+                if child.type == _INFERENCE:
+                    latest = child
+                elif child.type == _CHUNK:
+                    found.update((parent, latest, self.owners.get(latest, parent)))
+        return found
+
 
 class _Links(NamedTuple):
     """How the spans of a whole trace hang together."""
@@ -1579,6 +1605,9 @@ def _choose_roots(tops: list[_Span], segments: list[_Span], reattach: bool) -> l
     if runs:
         return _roots_under_outside_parents(runs, segments)
     parentless = [span for span in tops if not span.parent_id]
+    requests = [span for span in tops if span.type == _SERVED_REQUEST]
+    if requests and all(span.type == _SERVED_REQUEST for span in parentless):
+        return requests
     if len(parentless) == 1:
         return parentless
     generations = [span for span in tops if span.type == _GENERATION and span.parent_id]
@@ -1665,6 +1694,8 @@ def _in_order_of_adoption(roots: list[_Span], strays: list[_Span], children: _Ch
 
 _COMPLETED, _FAILED, _IN_PROGRESS = "completed", "failed", "in_progress"
 _ABORTED, _TRIPPED, _MODEL_FAILED = "The run was aborted", "A tripwire stopped the run", "The model call failed"
+_BROKE_OFF = "The model's stream broke off before it had finished"
+_BROKEN_STREAM_REASONS = ("interrupted", "other")  # On core 1.85 and 1.51, if there is no usage either.
 _BAD_FINISH_REASONS = {  # By a generation's `attributes.finishReason`.
     "error": _MODEL_FAILED,
     "aborted": _ABORTED,
@@ -1693,6 +1724,7 @@ _WAITING_STATES = ("suspended", "suspend", "paused", "waiting")  # In any of tho
 class _Statuses(NamedTuple):
     errors: dict[_Span, str]  # Of the failed spans.
     suspended: set[_Span]  # Runs that wait to be resumed.
+    invented: set[_Span]  # Calls of tools that do not exist.
 
     def of(self, span: _Span) -> str:
         if span in self.errors:
@@ -1705,14 +1737,58 @@ def _find_statuses(tree: _Tree) -> _Statuses:
     for segment in chain.from_iterable(tree.runs):
         if segment not in errors and (error := _run_failure(tree, segment)):
             errors[segment] = error
-    for role in _MODEL_SPANS:  # From the top down. Before core 1.85 only the run has the provider's error.
+    for role in _MODEL_SPANS:  # From the top down, as a span may take its error from the one above it.
         for span in tree.by_role[role]:
-            if span.attributes.get("finishReason") == "error" and span not in errors:
-                errors[span] = errors.get(tree.owners.get(span, span), _MODEL_FAILED)
+            if span not in errors and (error := _call_failure(tree, span, errors)):
+                errors[span] = error
+    invented = _invented_tools(tree)
+    for tool in invented:
+        errors.setdefault(tool, f"The model called {_quote(tool.fields.get('entityId'))}, which is none of its tools")
     for tool in tree.by_role[_TOOL]:
         if tool not in errors and (error := _tool_failure(tree, tool, errors)):
             errors[tool] = error
-    return _Statuses(errors, {segments[-1] for segments in tree.runs if _is_suspended(tree, segments[-1])})
+    suspended = {segments[-1] for segments in tree.runs if _is_suspended(tree, segments[-1])}
+    return _Statuses(errors, suspended, invented)
+
+
+def _call_failure(tree: _Tree, span: _Span, errors: dict[_Span, str]) -> str | None:
+    """Judge a generation, a step or an inference."""
+    reason = span.finish_reason
+    if reason == "error":  # Before core 1.85 only the run has the provider's error.
+        return errors.get(tree.owners.get(span, span), _MODEL_FAILED)
+    if reason == "retry" and not span.reports_usage and span not in tree.with_chunks:
+        return f"{_MODEL_FAILED}, and Mastra tried again"
+    return _BROKE_OFF if reason in _BROKEN_STREAM_REASONS and _broke_off(tree, span) else None
+
+
+def _broke_off(tree: _Tree, span: _Span) -> bool:
+    """A generation or run is judged by its last turn, since earlier ones gave it usage."""
+    last = span if span.type == _STEP else next(reversed(tree.turns(span)), span)
+    return last.finish_reason in _BROKEN_STREAM_REASONS and not last.reports_usage
+
+
+def _invented_tools(tree: _Tree) -> set[_Span]:
+    """Mastra takes any tool that it does not know for a client's, but the model is offered a real one."""
+    client_tools = [tool for tool in tree.by_role[_TOOL] if tool.type == _CLIENT_TOOL]
+    if not client_tools:
+        return set()
+    offers: dict[_Span | None, list[str]] = defaultdict(list)  # By run.
+    for call in tree.by_role[_INFERENCE]:
+        if type(names := call.attributes.get("availableTools")) is list:
+            offers[_run_around(tree, call)] += map(str, names)
+    uncut = {run: set(names) for run, names in offers.items() if not any(name.startswith("[…") for name in names)}
+    invented = set()
+    for tool in client_tools:
+        offered, name = uncut.get(_run_around(tree, tool)), _text_or_none(tool.fields.get("entityId"))
+        if offered is not None and name and name not in offered:
+            invented.add(tool)
+    return invented
+
+
+def _run_around(tree: _Tree, span: _Span) -> _Span | None:
+    for role in (_STEP, _GENERATION):
+        span = tree.owner(span, role) or span
+    return tree.owners.get(span)
 
 
 def _state(run: _Span) -> str | None:
@@ -1724,7 +1800,7 @@ def _finish_reason(tree: _Tree, run: _Span) -> str | None:
     last = tree.main_generation(run)
     if not last and (turns := tree.turns(run)):  # Generations are not exported.
         last = turns[-1]
-    return _text_or_none(last.attributes.get("finishReason")) if last else None
+    return last.finish_reason if last else None
 
 
 def _is_suspended(tree: _Tree, run: _Span) -> bool:
@@ -1771,9 +1847,9 @@ def _model_failure(tree: _Tree, run: _Span, generation: _Span | None, finish_rea
     if generation and generation.error and (finish_reason == "error" or not run.ended):
         return generation.error
     turns = tree.turns(generation or run)
-    if turns and (finish_reason == "error" or not generation):
+    if turns and turns[-1].error and (finish_reason == "error" or not generation):
         return turns[-1].error
-    return None
+    return _BROKE_OFF if finish_reason in _BROKEN_STREAM_REASONS and _broke_off(tree, generation or run) else None
 
 
 def _tripwire(span: _Span) -> str | None:
@@ -1820,7 +1896,7 @@ def _deciding_processors(tree: _Tree, run: _Span, generation: _Span | None, fini
         owners = [run]
     else:
         loop = generation or run
-        steps = [step for step in tree.members(loop, _STEP) if step.attributes.get("finishReason") != "retry"]
+        steps = [step for step in tree.members(loop, _STEP) if step.finish_reason != "retry"]
         owners = [*dict.fromkeys([run, loop]), *steps]
     processors = [processor for owner in owners for processor in tree.members(owner, _PROCESSOR)]
     # Where steps are not exported, a retry shows only in that the same processor judged a later step.
@@ -1843,7 +1919,7 @@ def _ended_badly(tree: _Tree, span: _Span | None, errors: Container[_Span]) -> b
     """Tell whether a step failed, or never came to finish inside a generation or run that failed."""
     for role in (_STEP, _GENERATION):
         if span and span not in errors and span.role == role:
-            if _has_finished_well(_text_or_none(span.attributes.get("finishReason"))):
+            if _has_finished_well(span.finish_reason):
                 return False
             span = tree.owners.get(span)
     return span in errors
@@ -1892,28 +1968,34 @@ class _Usage(NamedTuple):
     tokens: dict[_Span, _Counts]
     costs: dict[_Span, Decimal]
     calls: set[_Span]
+    moved_costs: dict[_Span, Decimal]  # Of the generations whose cost stands on another span.
     cost_source: str | None
     cost_complete: bool
+    tokens_complete: bool
     cost_gaps: dict[_Span, str]
 
 
 def _count_usage(tree: _Tree, metrics: dict[str, list[_Json]]) -> _Usage:
     prices = _read_prices(tree, metrics)
-    reported = _read_model_reports(tree, prices)
+    reported, billed_tries = _set_apart_billed_tries(_read_model_reports(tree, prices))
     hits = _cache_hits(tree)
     uncached = [_without_cache_hits(report, hits) for report in _each_call_once(tree, reported, hits)]
     model_reports = [corrected for report in uncached for corrected in _correct_broken_off(report)]
     hidden_reports = _read_hidden_reports(tree, prices)
-    reports = model_reports + hidden_reports
+    reports = model_reports + billed_tries + hidden_reports
 
     tokens = _place_tokens(tree.root, reports)
+    tokens_complete = not any(_lacks_usage(tree, report) for report in model_reports)
     priced = [each for report in reports for each in _priced_reports(report)]
+    costs = _place_costs(tree.root, model_reports, billed_tries, hidden_reports) if priced else {}
     return _Usage(
         tokens=tokens,
-        costs=_place_costs(tree.root, model_reports, hidden_reports) if priced else {},
-        calls={call.span for report in model_reports for call in _calls(report)},
+        costs=costs,
+        calls={call.span for report in model_reports + billed_tries for call in _calls(report)},
+        moved_costs=_moved_costs(model_reports, costs),
         cost_source=_cost_source(priced, prices),
-        cost_complete=all(_is_fully_priced(report, tokens) for report in reports),
+        cost_complete=tokens_complete and all(_is_fully_priced(report, tokens) for report in reports),
+        tokens_complete=tokens_complete,
         cost_gaps=prices.gaps,
     )
 
@@ -2072,7 +2154,33 @@ def _read_hidden_reports(tree: _Tree, prices: _Prices) -> list[_Report]:
     return reports
 
 
-# Taking out what was never used.
+# Adding what Mastra's totals leave out, and taking out what was never used.
+
+
+def _set_apart_billed_tries(reports: dict[_Span, _Report]) -> tuple[dict[_Span, _Report], list[_Report]]:
+    """A billed try that another followed in its step is in no total, and Mastra has not priced it."""
+    remaining, all_tries = {}, []
+    for span, report in reports.items():
+        tries = list(_billed_tries(report))
+        if tries and not _same_totals(report.tokens, _total(_calls(report))):
+            report = _excluding(report, {each.span for each in tries})
+            all_tries += tries
+        remaining[span] = report
+    return remaining, all_tries
+
+
+def _billed_tries(report: _Report) -> Iterator[_Report]:
+    for step in report.included:
+        if len(step.included) > 1 and not _same_totals(step.tokens, _total(step.included)):
+            yield from (each for each in step.included[:-1] if each.tokens)
+    for one, following in pairwise(report.included):  # Where steps are not exported, tries share a step's number.
+        is_billed_call = one.span.type == _INFERENCE and one.tokens
+        if is_billed_call and one.span.attributes.get("stepIndex", -1) == following.span.attributes.get("stepIndex"):
+            yield one
+
+
+def _excluding(report: _Report, spans: set[_Span]) -> _Report:
+    return report._replace(included=[_excluding(each, spans) for each in report.included if each.span not in spans])
 
 
 def _cache_hits(tree: _Tree) -> set[_Span]:
@@ -2171,7 +2279,7 @@ def _repeats(tree: _Tree, step: _Report, suspended: _Report) -> bool:
         return False
     if used := _total([suspended]):
         return used == _total([step])
-    if span.type == _STEP and (_total([step]) or span.attributes.get("finishReason") == "tool-calls"):
+    if span.type == _STEP and (_total([step]) or span.finish_reason == "tool-calls"):
         return True
     # Neither steps nor figures tell. But only an approved call is repeated, and its tool runs before the repeat.
     return any(tool.started <= span.started for tool in tree.members(tree.owners[span], _TOOL))
@@ -2187,7 +2295,7 @@ def _may_be_repeat(turn: _Span) -> bool:
 def _without_other_trace(report: _Report) -> _Report:
     """Count only the steps of this trace, so that the sessions of the run add up."""
     steps = report.included
-    if not steps or not report.tokens or _same_totals(report.tokens, _total(steps)):
+    if not _total(steps) or not report.tokens or _same_totals(report.tokens, _total(steps)):
         return report
     if _may_be_repeat(steps[0].span) and _same_totals(report.tokens, _total(steps[1:])):
         return report._replace(included=steps[1:])  # Core 1.85 has already counted the suspended call.
@@ -2203,13 +2311,15 @@ def _correct_broken_off(report: _Report) -> list[_Report]:
     span, steps = report.span, report.included
     if len(steps) > 1 and _is_reopened(steps[-1], steps[-2]):  # A stream processor's tripwire opens it again.
         return [report._replace(included=steps[:-1])]
-    has_broken_off = span.error or str(span.attributes.get("finishReason")) in _BAD_FINISH_REASONS
+    has_broken_off = span.error or span.finish_reason in _BAD_FINISH_REASONS
     if not has_broken_off or span.type != _GENERATION:
         return [report]
     used = [step for step in steps if _total([step])]
-    if used and report.tokens == _total([*used, used[-1]]):  # The step failed before its call: the last counts twice.
+    if used and _same_totals(report.tokens, _total([*used, used[-1]])):
+        # The step failed before its call, and the last call counts twice.
         return [_Report(span, {}, None, steps)]
-    if len(used) > 1 and report.tokens == _total(used[:-1]):  # It was aborted in a tool: its call is left out.
+    if len(used) > 1 and _same_totals(report.tokens, _total(used[:-1])):
+        # It was aborted in a tool, and the call that asked for the tool is left out.
         return [report._replace(included=[step for step in steps if step is not used[-1]]), used[-1]]
     return [report]
 
@@ -2252,14 +2362,30 @@ def _share_tokens(report: _Report) -> tuple[_Counts, list[tuple[_Span, _Counts]]
     covered = _add_counts(totals)
     if covered == report.tokens:
         return covered, shares
+    own = report.tokens
+    if "input_tokens" in own and _same_totals(own, covered):  # Its other counts may be those of the last step alone.
+        own = own | covered
     kept = {}
-    for name, number in report.tokens.items():
+    for name, number in own.items():
         if name not in covered or number > covered[name]:
             kept[name] = number - covered.get(name, 0)
         elif number < covered[name]:  # Those below exceed the total, and the total wins.
             kept[name] = number
             shares = [(span, {key: counts[key] for key in counts if key != name}) for span, counts in shares]
-    return covered | report.tokens, [(report.span, kept), *shares]
+    return covered | own, [(report.span, kept), *shares]
+
+
+def _lacks_usage(tree: _Tree, report: _Report) -> bool:
+    """Tell whether a model answered and did not say what that took. A request that was refused took nothing."""
+    span = report.span
+    if span.attributes.get("usageIncomplete") and not tree.by_role[_INFERENCE]:
+        return True
+    if span.type == _GENERATION and span.reports_usage and not _total(report.included):
+        return False  # It has the tokens that its steps lack.
+    if report.included and not (span.type == _STEP and span.reports_usage and len(report.included) == 1):
+        return any(_lacks_usage(tree, each) for each in report.included)
+    has_finished = span.finish_reason not in (None, "retry", "suspended", *_BAD_FINISH_REASONS)
+    return span.role in _MODEL_SPANS and not span.reports_usage and (has_finished or span in tree.with_chunks)
 
 
 def _priced_reports(report: _Report) -> list[_Report]:
@@ -2273,13 +2399,15 @@ def _cost_of(report: _Report) -> Decimal | None:
     return _add_costs(priced.cost for priced in _priced_reports(report))
 
 
-def _place_costs(root: _Span, model_reports: list[_Report], hidden_reports: list[_Report]) -> dict[_Span, Decimal]:
+def _place_costs(
+    root: _Span, model_reports: list[_Report], billed_tries: list[_Report], hidden_reports: list[_Report]
+) -> dict[_Span, Decimal]:
     """Put cost where Kitaru's cost evaluator reads it, on the calls or else on the root, if that can be exact."""
-    reports = model_reports + hidden_reports
+    reports = model_reports + billed_tries + hidden_reports
     on_calls = [_costs_on_calls(report) for report in model_reports if _cost_of(report) is not None]
     could_cost = [report for report in model_reports if _could_cost(report)] + hidden_reports
     if None not in on_calls:
-        placed = [call for calls in on_calls for call in calls or ()] + hidden_reports
+        placed = [call for calls in on_calls for call in calls or ()] + billed_tries + hidden_reports
     elif all(_cost_of(report) is not None for report in could_cost):
         placed = [_Report(root, {}, _add_costs(map(_cost_of, reports)), [])]
     else:
@@ -2289,6 +2417,11 @@ def _place_costs(root: _Span, model_reports: list[_Report], hidden_reports: list
         if (total := _add_costs([costs.get(report.span), report.cost])) is not None:
             costs[report.span] = total
     return costs
+
+
+def _moved_costs(reports: list[_Report], placed: dict[_Span, Decimal]) -> dict[_Span, Decimal]:
+    own = {report.span: report.cost for report in reports if report.span.type == _GENERATION}
+    return {span: cost for span, cost in own.items() if cost is not None and placed.get(span) != cost}
 
 
 def _costs_on_calls(report: _Report) -> list[_Report] | None:
@@ -2301,7 +2434,7 @@ def _costs_on_calls(report: _Report) -> list[_Report] | None:
 
 def _could_cost(report: _Report) -> bool:
     """A generation that the cache answered, or that failed before it used a token, leaves no gap in the total."""
-    has_failed = report.span.error or report.span.attributes.get("finishReason") == "error"
+    has_failed = report.span.error or report.span.finish_reason == "error"
     was_cached = not report.included and "usage" in report.span.attributes
     return bool(_total([report])) or not (has_failed or was_cached)
 
@@ -2321,7 +2454,7 @@ def _cost_source(priced: list[_Report], prices: _Prices) -> str | None:
 
 # ---- 9. Loss markers -------------------------------------------------------------------------------------------------
 
-_CUT_STRING_END = "…[truncated]"
+_CUT_STRING_END, _CUT_LIST_END = "…[truncated]", r"\[…\d+ more items\]"
 _LOSS_MARKER = (  # What Mastra leaves in place of a whole value.
     r"\[(?:REDACTED|MaxDepth|Circular(?: Reference)?|Function|Symbol(?:\(.*\))?|…\d+ more items|[A-Z][A-Z\d_]*_\d+"
     r"|Buffer length=\d+|(?:\w*Array|ArrayBuffer|DataView) byteLength=\d+)\]"
@@ -2389,6 +2522,8 @@ def _map_nodes(tree: _Tree, statuses: _Statuses, usage: _Usage, trace_id: str) -
         nodes[span]["tokens"] = counts or None
     for span, cost in usage.costs.items():
         nodes[span]["cost"] = cost
+    for span, cost in usage.moved_costs.items():
+        nodes[span]["metadata"] = {"mastra": span.fields | {"cost": f"{cost:f}"}}
     for span, fields in _fields_by_role(tree, statuses, usage):
         nodes[span] |= fields
     return list(nodes.values())
@@ -2409,7 +2544,7 @@ def _plain_node(span: _Span, parent: _Span | None, status: str, trace_id: str) -
         "attributes": span.attributes,
         "metadata": {"mastra": span.fields},
     }
-    if span.type == "model_chunk":
+    if span.type == _CHUNK:
         return node | _chunk_selectors(span)
     if type(span.input) is str:
         node["input_text_selector"] = ""
@@ -2454,7 +2589,7 @@ def _tool_fields(tool: _Span, result_is_hidden: bool) -> _Json:
     bounds = {}
     if _is_altered(tool, "input", tool.input):
         bounds["inputs_bounded"] = True
-    if result_is_hidden or _is_altered(tool, "output", tool.output):
+    if result_is_hidden or tool.attributes.get("mocked") or _is_altered(tool, "output", tool.output):
         bounds["outputs_bounded"] = True
     name = _text_field(tool, tool.fields, "entityId")
     return {"node_type": "tool_call", "tool_name": name, "attributes": tool.attributes | bounds}
@@ -2543,10 +2678,18 @@ def _conversation_selectors(inputs: Any, outputs: Any) -> _Json:
 
 
 def _question_selector(messages: list[Any], prefix: str) -> str | None:
-    for index in range(len(messages) - 1, -1, -1):
+    """Point at the newest real text among the last user messages in a row, as an attachment may follow the question."""
+    if type(messages[-1]) is str and re.fullmatch(_CUT_LIST_END, messages[-1]):
+        return None
+    is_in_row = False
+    for index in reversed(range(len(messages))):
         message = messages[index]
         if type(message) is not dict or message.get("role") == "user":  # Bare text is the user's.
-            return _message_selector(message, f"{prefix}/{index}")
+            is_in_row = True
+            if selector := _message_selector(message, f"{prefix}/{index}"):
+                return selector
+        elif is_in_row:
+            break
     return None
 
 
@@ -2557,9 +2700,28 @@ def _message_selector(message: Any, pointer: str) -> str | None:
             message, pointer = message[key], f"{pointer}/{key}"
     if type(message) is list:
         for index, piece in enumerate(message):
-            if type(piece) is dict and piece.get("type") == "text" and type(piece.get("text")) is str:
+            if type(piece) is dict and piece.get("type") == "text" and _is_real_text(piece.get("text")):
                 return f"{pointer}/{index}/text"
-    return pointer if type(message) is str else None
+    return pointer if _is_real_text(message) else None
+
+
+def _is_real_text(value: Any) -> bool:
+    if type(value) is not str or not value or value.isspace():
+        return False
+    if not value.startswith("["):
+        return True
+    return bool(_without_files(value).strip()) and not re.fullmatch(_LOSS_MARKER, value)
+
+
+def _without_files(text: str) -> str:
+    """Take out what a step's input shows in place of content that is not text."""
+    return text.replace("[file]", "").replace("[image]", "")
+
+
+def _selected(value: Any, pointer: str) -> str:
+    for key in pointer.split("/")[1:]:
+        value = value[int(key) if type(value) is list else key]
+    return str(value)
 
 
 def _output_selector(output: Any) -> str | None:
@@ -2585,7 +2747,7 @@ def _reasoning_selectors(output: Any) -> list[str]:
 _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a replay, and the text for people.
     "not_declared": "history-only memory is not declared",
     "not_an_agent_run": "the root is not an agent run",
-    "not_completed": "the run did not complete",
+    "not_completed": "the run has not ended",
     "resumed": "the run was resumed",
     "no_input": "the run has no recorded input",
     "no_thread": "the run has no thread",
@@ -2605,7 +2767,6 @@ _REPLAY_REASONS = {  # The code that Kitaru's server quotes when it refuses a re
     "client_or_provider_tool": "the run used a client or provider tool",
 }
 _MESSAGE_ROLES = ("system", "user", "assistant", "tool")
-_FLAT_FILE = r"\[(file|image)\]"  # How a step's input shows content that is not text.
 _PROCESSORS_THAT_KEEP_THE_CONTEXT = ("message-history", "memory-input-filter", "stream-error-retry-processor")
 _PROCESSORS_THAT_MAY_REWRITE = (  # The rest of Mastra's defaults.
     *("provider-history-compat", "unsupported-file-handler", "prefill-error-handler", "trailing-assistant-guard"),
@@ -2625,21 +2786,21 @@ class _Replay(NamedTuple):
 
 def _assess_replay(tree: _Tree, statuses: _Statuses, declared: bool) -> _Replay:
     root, last, context = tree.root, tree.segments[-1], _initial_context(tree)
-    has_completed = statuses.of(last) == _COMPLETED
+    status = statuses.of(last)
     tools = root.attributes.get("availableTools")
     checks = {
         "not_declared": not declared,
         "not_an_agent_run": root.type != _AGENT,
-        "not_completed": not has_completed,
+        "not_completed": status == _IN_PROGRESS,
         "resumed": last is not root or root in tree.marked_resumed,
         "no_input": not root.input,
         "no_thread": not _thread_id(root),
-        "outputs_hidden": has_completed and last.output is None,
+        "outputs_hidden": last.output is None and (status == _COMPLETED or _outputs_are_hidden(tree)),
         "no_single_context": not context,
         "unfinished_span": any(map(attrgetter("is_open"), tree.work)),
         "reattached_span": tree.reattached,
         "working_memory": type(tools) is list and "updateWorkingMemory" in tools,
-        "client_or_provider_tool": any(tool.type in _OUTSIDE_TOOLS for tool in tree.by_role[_TOOL]),
+        "client_or_provider_tool": _used_outside_tool(tree, statuses, context),
     }
     found = {code for code, holds in checks.items() if holds}
     found.update(_processor_reasons(tree))
@@ -2654,7 +2815,9 @@ def _thread_id(root: _Span) -> str | None:
 
 
 def _initial_context(tree: _Tree) -> _Span | None:
-    generations = tree.members(tree.root, _GENERATION)
+    """A generation that starts once the run has ended only writes the thread's title."""
+    end = tree.root.ended or _LAST_INSTANT
+    generations = [each for each in tree.members(tree.root, _GENERATION) if each.started < end]
     if tree.root.type != _AGENT or len(generations) != 1:
         return None
     messages = _at(generations[0].input, "messages")
@@ -2676,9 +2839,26 @@ def _processor_reasons(tree: _Tree) -> Iterator[str]:
 
 def _changed_prompt(processor: _Span) -> bool:
     output = processor.output if type(processor.output) is dict else {}
-    if "prompt" in output or output.get("retry") or processor.attributes.get("messageListMutations"):
+    if output.get("retry") or processor.attributes.get("messageListMutations"):
+        return True
+    if "prompt" in output and _systems_joined(output["prompt"]) != _systems_joined(_at(processor.input, "prompt")):
         return True
     return any(key in output and output[key] != _at(processor.input, key) for key in ("messages", "systemMessages"))
+
+
+def _systems_joined(messages: Any) -> Any:
+    """Join neighbouring system messages, as core 1.85 does for some providers, and would do again in a replay."""
+    if type(messages) is not list:
+        return messages
+    joined: list[Any] = []
+    for is_system, group in groupby(messages, key=lambda message: _at(message, "role") == "system"):
+        if is_system:
+            joined.append(
+                {"role": "system", "content": "\n\n".join(_plain_text(each.get("content")) for each in group)}
+            )
+        else:
+            joined += group
+    return joined
 
 
 def _context_reasons(tree: _Tree, context: _Span) -> Iterator[str]:
@@ -2687,14 +2867,12 @@ def _context_reasons(tree: _Tree, context: _Span) -> Iterator[str]:
         yield "context_altered"
     if not all(map(_is_message, messages)):
         yield "malformed_message"
-    elif turns and _differs_from_flattened(messages, turns[0].input):
+    elif turns and _differs_from_flattened(_systems_joined(messages), _systems_joined(turns[0].input)):
         yield "prompt_rewritten"
     if _lacks_system_message(tree, messages):
         yield "prompt_rewritten"
     if len(turns) > 1 and max(_user_messages(turn.input) for turn in turns[1:]) > _user_messages(messages):
         yield "message_joined"
-    if any(_has_outside_tool(tree, step, is_last=step is turns[-1]) for step in tree.members(context, _STEP)):
-        yield "client_or_provider_tool"
 
 
 def _lacks_system_message(tree: _Tree, messages: list[Any]) -> bool:
@@ -2713,14 +2891,23 @@ def _user_messages(messages: Any) -> int:
     return sum(not _plain_text(content).lstrip().startswith("<system-reminder") for content in contents)
 
 
-def _has_outside_tool(tree: _Tree, step: _Span, is_last: bool) -> bool:
-    """Core 1.10 writes no span for a provider's tool, nor for a client's, on which the loop ends."""
-    requested = _at(step.output, "toolCalls")
-    if not requested or type(requested) is not list:
-        return False
-    if any(_at(call, "providerExecuted") for call in requested):
+def _used_outside_tool(tree: _Tree, statuses: _Statuses, context: _Span | None) -> bool:
+    if any(tool.type in _OUTSIDE_TOOLS and tool not in statuses.invented for tool in tree.by_role[_TOOL]):
         return True
-    return is_last and len(requested) > len(tree.members(step, _TOOL))
+    # Core 1.10 writes no span for a provider's tool, nor for a client's, on which the loop ends.
+    steps = tree.members(context, _STEP) if context else []
+    if any(_at(call, "providerExecuted") for step in steps for call in _requested_tools(step)):
+        return True
+    if not steps or statuses.of(tree.root) == _FAILED:
+        return False
+    invented = {tool.fields["entityId"] for tool in statuses.invented}
+    requested = [call for call in _requested_tools(steps[-1]) if str(_at(call, "toolName")) not in invented]
+    return len(requested) > len(tree.members(steps[-1], _TOOL))
+
+
+def _requested_tools(step: _Span) -> list[Any]:
+    requested = _at(step.output, "toolCalls")
+    return requested if type(requested) is list else []
 
 
 def _is_message(message: Any) -> bool:
@@ -2751,7 +2938,7 @@ def _plain_text(content: Any) -> str:
 
 def _same_text(content: Any, flat: Any) -> bool:
     text = _plain_text(content)
-    return text == flat or (type(flat) is str and re.sub(_FLAT_FILE, "", text) == re.sub(_FLAT_FILE, "", flat))
+    return text == flat or (type(flat) is str and _without_files(text) == _without_files(flat))
 
 
 def _replay_metadata(replay: _Replay, declared: bool) -> _Json:
@@ -2881,15 +3068,17 @@ def _session(
     params: _Params,
 ) -> _Session:
     root, last = tree.root, tree.segments[-1]
-    warnings = [*_span_warnings(tree), *rows.warnings]
+    whose = _whose_run(root)
+    warnings = [*_span_warnings(tree), *_changed_answer_warnings(tree), *rows.warnings]
     cost_warnings = [_about_span(span, f"cost: missing, as {gap}") for span, gap in usage.cost_gaps.items()]
     mastra = {
         "format": "getTrace",
         "verified_core_version": "1.51.0",
         "trace_id": nodes[0]["trace_id"],
         "source_namespace": params.namespace,
-        **_whose_run(root),
+        **whose,
         "finish_reason": _last_finish_reason(tree),
+        "node_count": len(nodes),
         "cost_source": usage.cost_source,
         "cost_complete": usage.cost_complete,
         "scores": [_score(row) for row in rows.scores],
@@ -2900,7 +3089,7 @@ def _session(
     error, stack = statuses.errors.get(last), _text_or_none(_at(last.fields, "error", "stack"))
     fields = {
         "external_id": _external_id(source_id, params.namespace),
-        "name": root.name,
+        "name": _session_name(root, whose),
         "framework": "mastra",
         "status": statuses.of(last),
         "error": f"{error}\n{stack}" if stack else error,
@@ -2921,6 +3110,8 @@ def _session(
 def _why_cost_is_missing(tree: _Tree, usage: _Usage, rows: _Rows) -> list[str]:
     if usage.cost_complete:
         return []
+    if not usage.tokens_complete:
+        return ["a model call did not report its tokens"]
     if usage.cost_gaps:
         return list(dict.fromkeys(usage.cost_gaps.values()))
     if rows.metrics or any(_stated_cost(span) is not None for span in tree.by_role[_GENERATION]):
@@ -2949,8 +3140,15 @@ def _whose_run(root: _Span) -> _Json:
         "user_id": text("userId"),
         "resource_id": text("resourceId"),
         "environment": text("environment"),
+        "experiment_id": text("experimentId"),
         "tags": tags if type(tags) is list else [],
     }
+
+
+def _session_name(root: _Span, whose: _Json) -> str:
+    """Kitaru can filter on a session's name, but not on its metadata."""
+    labels = {"user": whose["user_id"] or whose["resource_id"], "thread": whose["conversation_id"]}
+    return root.name + "".join(f" {label}={value}" for label, value in labels.items() if value)
 
 
 def _last_finish_reason(tree: _Tree) -> str | None:
@@ -2984,6 +3182,27 @@ def _span_warnings(tree: _Tree) -> Iterator[str]:
     for agent in _subagents(tree):
         if len(agent.fields.get("entityId", "")) > _MAX_SUBAGENT_ID_CHARS:
             yield _about_span(agent, f"entityId: subagent_id holds only its first {_MAX_SUBAGENT_ID_CHARS} characters")
+
+
+def _changed_answer_warnings(tree: _Tree) -> Iterator[str]:
+    """A run records its answer before its output processors see it."""
+    run = tree.segments[-1]
+    recorded = _at(run.output, "text")
+    for processor in tree.members(run, _PROCESSOR):
+        is_custom = processor.fields.get("entityId") not in _PROCESSORS_THAT_KEEP_THE_CONTEXT
+        returned = _answer_in(processor.output) if is_custom and _is_result_processor(processor) else None
+        if returned is not None and returned not in (recorded, _answer_in(processor.input)):
+            changer = f"the processor {_quote(processor.fields.get('entityId'))}"
+            yield _about_span(processor, f"output: {changer} changed the answer; the session has the earlier text")
+
+
+def _answer_in(payload: Any) -> str | None:
+    """Return what the assistant says in a processor's input or output, if that shows messages."""
+    messages = _at(payload, "messages")
+    if type(messages) is not list:
+        return None
+    contents = [message.get("content") for message in messages if _at(message, "role") == "assistant"]
+    return "".join(_plain_text(_at(each, "parts") or _at(each, "content") or each) for each in contents)
 
 
 # ---- 13. Kitaru ------------------------------------------------------------------------------------------------------
@@ -4387,9 +4606,7 @@ def _question_or_error(fields: _Json) -> str:
     value, pointer = root["inputs"], root.get("input_text_selector")
     if pointer is None:
         return "" if value is None else json.dumps(value, ensure_ascii=False)
-    for key in pointer.split("/")[1:]:
-        value = value[int(key) if type(value) is list else key]
-    return str(value)
+    return _selected(value, pointer)
 
 
 def _timeline(nodes: list[_Json]) -> Iterator[str]:

@@ -182,3 +182,27 @@ def test_a_failed_call_keeps_the_name_of_the_model_that_failed():
     step = span("step", "root", "model_step", metadata={"modelMetadata": {"modelId": "spare"}})
     call = model("call", "step", "inference", model="main") | {"error": "401"}
     assert nodes_of(span("root"), step, call)["call"].model == "main"
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.mark.parametrize(
+    ("messages", "selector"),
+    [
+        ([user("Why?"), user([{"type": "image"}])], "/0/content"),
+        ([user("Why?"), user("[file][image]"), user(" ")], "/0/content"),
+        ([user([{"type": "text", "text": "[MaxDepth]"}, {"type": "text", "text": "Why?"}])], "/0/content/1/text"),
+        ([user("Hi"), user("[file] is broken")], "/1/content"),
+        ([user("Earlier"), {"role": "assistant", "content": "Yes"}, user("[file]")], None),
+        ([user("Earlier"), "[…3 more items]"], None),
+    ],
+)
+def test_the_question_is_the_newest_real_text_of_the_last_user_messages(messages, selector):
+    assert session_of(span("root", input=messages)).input_text_selector == selector
+
+
+def test_a_mocked_result_is_never_served_as_real():
+    tool = span("tool", "root", "tool_call", input={}, output=1, attributes={"mocked": True})
+    assert nodes_of(span("root"), tool)["tool"].attributes == {"mocked": True, "outputs_bounded": True}

@@ -3,6 +3,7 @@ import pytest
 from builders import HISTORY_ONLY, REATTACH, model, resumption, session_of, span
 
 SYSTEM = {"role": "system", "content": "Be brief."}
+JOINED = {"role": "system", "content": "Be brief.\n\nBe brief."}
 KEY = "sk-made-up-0123456789"
 MESSAGES = [SYSTEM, {"role": "user", "content": [{"type": "text", "text": "See [a] "}, {"type": "file"}]}]
 FLATTENED = [SYSTEM, {"role": "user", "content": "See [a] [file]"}]
@@ -57,12 +58,13 @@ def test_a_declared_turn_gets_a_complete_envelope_and_no_gate():
     ("code", "more", "changes"),
     [
         ("not_an_agent_run", [], {"root": {"spanType": "workflow_run"}}),
-        ("not_completed", [], {"root": {"output": {"status": "aborted"}}}),
+        ("not_completed", [], {"root": {"output": {"status": "suspended"}}}),
         ("resumed", [resumption("again", "root", output={})], {}),
         ("resumed", [], {"root": {"metadata": {"resumed": True}}}),
         ("no_input", [], {"root": {"input": None}}),
         ("no_thread", [], {"root": {"threadId": None}}),
         ("outputs_hidden", [], {"root": {"output": None}}),
+        ("outputs_hidden", [], {"root": {"output": None, "error": "Overloaded"}}),
         ("no_single_context", [], {"messages": []}),
         ("no_single_context", [model("title", "root", "generation")], {}),
         ("malformed_message", [], {"messages": [{"role": "user", "content": {"format": 2}}]}),
@@ -74,6 +76,7 @@ def test_a_declared_turn_gets_a_complete_envelope_and_no_gate():
         ("prompt_rewritten", [], {"step": {"input": [SYSTEM, {"role": "user", "content": "SEE [a] [file]"}]}}),
         ("prompt_rewritten", [processor("provider-history-compat", output={"prompt": []})], {}),
         ("prompt_rewritten", [processor("trailing-assistant-guard", output={"messages": [SYSTEM]})], {}),
+        ("prompt_rewritten", [], {"step": {"input": [JOINED, FLATTENED[1]]}}),
         ("message_joined", [later_step("No, from Oslo")], {}),
         ("custom_processor", [span("p", "step", "generic", entityType="tool_result_processor", entityId="x")], {}),
         ("context_altered", [span("failed", "root", "generic", error=f"Bad key {KEY}")], saying(f"Use {KEY}")),
@@ -117,6 +120,18 @@ def test_all_reasons_are_listed():
     [
         ([], saying("Why does my log say [REDACTED]?")),
         ([], {"step": {"input": {}}}),
+        ([], {"root": {"error": "Overloaded", "output": None}, "step": {"output": {"text": ""}}}),
+        ([], {"root": {"output": {"status": "aborted"}}, "step": {"output": {"toolCalls": [{}]}}}),
+        ([model("title", "root", "generation", start=100, end=110)], {}),
+        ([], {"messages": [SYSTEM, *MESSAGES], "step": {"input": [JOINED, FLATTENED[1]]}}),
+        ([processor("provider-history-compat", input={"prompt": [SYSTEM, SYSTEM]}, output={"prompt": [JOINED]})], {}),
+        (
+            [
+                model("call", "step", "inference", availableTools=[]),
+                span("x", "root", "client_tool_call", entityId="x"),
+            ],
+            {"step": {"output": {"toolCalls": [{"toolName": "x"}]}}},
+        ),
         ([], {"root": {"threadId": None, "metadata": {"threadId": "thread"}}}),
         ([processor("trailing-assistant-guard", input={"messages": [SYSTEM]}, output={"messages": [SYSTEM]})], {}),
         ([span("ran", "step", "tool_call")], {"step": {"output": {"toolCalls": [{}]}}}),

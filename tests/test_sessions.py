@@ -11,7 +11,7 @@ def test_a_session_has_the_stored_metadata_that_later_releases_must_keep():
     session = session_of(span("root", threadId="thread", attributes={"instructions": "Be brief."}))
     mastra = dict(session.metadata["mastra"])
     assert mastra.pop("replay")["eligible"] is False
-    assert (session.external_id, session.framework, session.name) == ("t", "mastra", "root")
+    assert (session.external_id, session.framework, session.name) == ("t", "mastra", "root thread=thread")
     assert mastra == {
         "format": "getTrace",
         "verified_core_version": "1.51.0",
@@ -22,6 +22,7 @@ def test_a_session_has_the_stored_metadata_that_later_releases_must_keep():
         "instructions": "Be brief.",
         "warnings": [],
         **dict.fromkeys(("entity_id", "user_id", "resource_id", "environment", "finish_reason", "cost_source")),
+        **{"experiment_id": None, "node_count": 1},
         **{"tags": [], "cost_complete": True, "scores": [], "feedback": []},
     }
 
@@ -109,3 +110,33 @@ def test_a_worker_gets_nodes_by_their_start_but_never_before_their_parent(monkey
     monkeypatch.setenv("KITARU_TASK_ID", "task")
     monkeypatch.setenv("MASTRA_IMPORT_SECONDS", "86400")
     assert ids(session_of(*spans).nodes) == ["root", "a", "b", "skewed", "late"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({}, "root"),
+        ({"userId": "kim", "resourceId": "shop", "threadId": "t1"}, "root user=kim thread=t1"),
+        ({"metadata": {"resourceId": "shop"}}, "root user=shop"),
+    ],
+)
+def test_a_sessions_name_says_whose_run_it_was(fields, name):
+    assert session_of(span("root", **fields)).name == name
+
+
+@pytest.mark.parametrize("parent", [None, "outside"])
+def test_each_served_request_is_a_session(parent):
+    requests = [span(name, parent, "mcp_server_request", start) for start, name in enumerate("ab")]
+    sessions, failures = run_import(trace("t", *requests, span("run", "b")))
+    assert (ids(sessions), ids(sessions[1].nodes), failures) == (["t", "t:b"], ["b", "run"], [])
+
+
+@pytest.mark.parametrize(("returned", "warns"), [("Call [number]", True), ("Call 555", False)])
+def test_a_warning_names_the_processor_that_changed_the_answer(returned, warns):
+    def saying(text):
+        return {"messages": [{"role": "assistant", "content": {"parts": [{"type": "text", "text": text}]}}]}
+
+    processor = span("p", "root", "processor_run", name="output processor: hide", entityId="hide")
+    processor |= {"input": saying("Call 555"), "output": saying(returned)}
+    session = session_of(span("root", output={"text": "Let me look. Call 555"}), processor)
+    assert ["span 'p'" in warning for warning in session.metadata["mastra"]["warnings"]] == [True] * warns

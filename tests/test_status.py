@@ -226,3 +226,46 @@ def test_a_tool_fails_if_it_was_rejected_or_cut_off(root, step, tool, error):
     spans = span("root") | root, model("g", "root", "generation"), model("step", "g", "step") | step
     node = nodes_of(*spans, span("tool", "step", "tool_call") | tool)["tool"]
     assert (node.status, node.error) == ("failed" if error else "completed", error)
+
+
+def loop(*calls):
+    """An agent whose steps each hold one inference with these attributes."""
+    spans = [span("root"), model("g", "root", "generation", finishReason=calls[-1].get("finishReason"))]
+    for number, attributes in enumerate(calls):
+        spans.append(model(f"step{number}", "g", "step", start=number, **attributes))
+        spans.append(model(f"call{number}", f"step{number}", "inference", start=number, **attributes))
+    return spans
+
+
+def failed(*spans):
+    return {name for name, node in nodes_of(*spans).items() if node.status == "failed"}
+
+
+@pytest.mark.parametrize("reason", ["interrupted", "other"])
+def test_a_stream_that_broke_off_fails_its_call_and_a_run_that_it_ended(reason):
+    broken, good = {"finishReason": reason, "usage": {}}, {"finishReason": "stop", "tokens": 5}
+    assert failed(*loop(good, broken)) == {"root", "g", "step1", "call1"}
+    assert failed(*loop(broken, good)) == {"step0", "call0"}
+    assert failed(*loop({"finishReason": reason, "tokens": 5})) == set()
+
+
+def test_a_retried_try_has_failed_only_if_the_model_never_answered():
+    retried, good = {"finishReason": "retry"}, {"finishReason": "stop"}
+    assert failed(*loop(retried, good)) == {"step0", "call0"}
+    assert failed(*loop(retried | {"tokens": 5}, good)) == set()
+    assert failed(*loop(retried, good), span("chunk", "call0", "model_chunk")) == set()
+    assert failed(*loop(retried, good), span("chunk", "step0", "model_chunk", start=1)) == set()
+
+
+@pytest.mark.parametrize(
+    ("offers", "is_invented"),
+    [
+        ([["weather"]], True),
+        ([["weather"], ["map"]], False),
+        ([["weather", "[…9 more items]"]], False),
+        ([None], False),
+    ],
+)
+def test_a_client_tool_that_no_call_of_its_run_was_offered_is_invented(offers, is_invented):
+    tool = span("tool", "root", "client_tool_call", entityId="map")
+    assert failed(*loop(*({"availableTools": names} for names in offers)), tool) == ({"tool"} if is_invented else set())
