@@ -11,11 +11,15 @@ def blocks(language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", (ROOT / "README.md").read_text(encoding="utf-8"))
 
 
+def block(language, *phrases):
+    """Return the one block of code that holds all these phrases."""
+    return _only(blocks(language), phrases)
+
+
 def command(*phrases):
-    """Return the one shell command that holds all these phrases."""
-    commands = "".join(block for block in blocks("sh") if not block.startswith("#!"))
-    lines = re.sub(r" *\\\n *", " ", commands).splitlines()
-    return _only(lines, phrases)
+    """Return the one shell command that holds all these phrases. A loop is one command."""
+    script = re.sub(r" *\\\n *", " ", "".join(blocks("sh")))
+    return _only(re.split(r"\n(?! |done)", script), phrases)
 
 
 def with_option(command, option, value):
@@ -24,12 +28,13 @@ def with_option(command, option, value):
     return f"{without} {option} {shlex.quote(value)}"
 
 
-def nightly_recipe():
-    return _only(blocks("sh"), ["#!/bin/sh"])
+def cron_line():
+    """Return the command of the crontab's line, without its five time fields."""
+    return block("crontab").split(maxsplit=5)[5].strip()
 
 
 def connection_schema():
-    return _only(blocks("json"), ["MASTRA_API_URL"])
+    return block("json", "MASTRA_API_URL")
 
 
 def _only(texts, phrases):
