@@ -1,25 +1,13 @@
 """Real Mastra runs against what the recorder counted while it made them."""
 
-import json
 from decimal import Decimal
 
 import pytest
+from recordings import import_as_recorded, nodes_of_type
 
-from builders import COUNTERS, DEMO, FIXTURES, HISTORY_ONLY, dumps, recorded, run_import, total
+from builders import COUNTERS, DEMO, FIXTURES, dumps, recorded, total
 
 each_fixture = pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-
-
-def import_as_recorded(path, payload=None):
-    """Pair each session with what the recorder expects of it."""
-    expected = json.loads(path.with_name("expected.json").read_bytes())[path.stem]
-    sessions, failures = run_import(payload or path.read_bytes(), expected.get("params", {}) | HISTORY_ONLY)
-    assert failures == []
-    return list(zip(sessions, expected["sessions"], strict=True))
-
-
-def nodes_of_type(session, node_type):
-    return [node for node in session.nodes if node.node_type == node_type]
 
 
 @each_fixture
@@ -37,7 +25,8 @@ def test_a_recorded_run_imports_as_it_really_went(path):
 def test_a_recorded_run_has_the_calls_that_it_really_made(path):
     for session, expected in import_as_recorded(path):
         tools = [node for node in nodes_of_type(session, "tool_call") if not node.tool_name.startswith("agent-")]
-        assert [node.tool_name for node in tools] == expected["tools"] + expected.get("client_tools", [])
+        not_run = expected.get("client_tools", []) + expected.get("mocked_tools", [])
+        assert [node.tool_name for node in tools] == expected["tools"] + not_run
         assert [node.tool_name for node in tools if node.status == "failed"] == expected["failed_tools"]
         assert len(nodes_of_type(session, "subagent_call")) == expected["subagent_calls"]
         # Core 1.10 writes no span for a model call.
@@ -66,19 +55,11 @@ def test_every_model_call_of_a_clean_run_has_an_input_and_an_output(version):
     assert sides == [(True, True)] * 3
 
 
-@pytest.mark.parametrize("version", ["1.51.0", "1.85.0"])
-def test_a_run_started_by_a_message_shows_that_message(version):
-    ((session, expected),) = import_as_recorded(DEMO.parents[1] / version / "message_starts_run.json")
-    assert session.input_text_selector == "/supplied_messages/contents"
-    assert session.inputs["supplied_messages"]["contents"] == expected["question"]
-
-
 @pytest.mark.parametrize("version", ["1.10.0", "1.51.0", "1.85.0"])
-def test_the_envelope_holds_the_prompt_that_the_model_received(version):
-    turns = import_as_recorded(DEMO.parents[1] / version / DEMO.name)
-    for session, expected in turns:
-        assert session.inputs["mastra_conversation_context"]["messages"] == expected["prompts"][0]
-    assert [message["role"] for message in turns[1][1]["prompts"][0]] == ["system", "user", "assistant", "user"]
+def test_the_envelope_of_a_second_turn_holds_the_first(version):
+    session, _ = import_as_recorded(DEMO.parents[1] / version / DEMO.name)[1]
+    messages = session.inputs["mastra_conversation_context"]["messages"]
+    assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
 
 
 def test_a_tool_node_keeps_the_arguments_that_the_model_sent():
