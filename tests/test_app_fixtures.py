@@ -4,6 +4,7 @@ import json
 from decimal import Decimal
 
 import pytest
+from recordings import selected
 
 from builders import ROOT, run_import
 
@@ -35,12 +36,6 @@ def nodes(session, node_type, status=None):
     return sorted(found, key=lambda node: node.started_at)
 
 
-def selected(value, pointer):
-    for key in pointer.split("/")[1:]:
-        value = value[int(key) if isinstance(value, list) else key]
-    return value
-
-
 @each_trace
 def test_a_session_has_its_traces_id_and_ends_as_the_run_did(version, name):
     session, expected = imported(version, name), EXPECTED[version, name]
@@ -52,9 +47,10 @@ def test_each_billed_call_is_one_node_with_its_tokens_and_no_other_node_has_any(
     counters = ("input_tokens", "output_tokens", "cached_input_tokens")
     session = imported(version, name)
     counted = [node for node in session.nodes if node.tokens and node.tokens.input_tokens]
+    answered = nodes(session, "llm_call", "completed")
 
-    assert sorted(counted, key=lambda node: node.started_at) == nodes(session, "llm_call", "completed")
-    assert sorted([getattr(node.tokens, counter) for counter in counters] for node in counted) == [
+    assert all(node in answered for node in counted)
+    assert [[getattr(node.tokens, counter, None) for counter in counters] for node in answered] == [
         [call[counter] for counter in counters] for call in EXPECTED[version, name]["answered_calls"]
     ]
 
@@ -79,6 +75,14 @@ def test_the_cost_is_mastras_own_total_or_missing_where_mastra_could_not_complet
     costs = [node.cost for node in imported(version, name).nodes if node.cost is not None]
     expected = EXPECTED[version, name]["cost"]
     assert (sum(costs) if costs else None) == (expected and Decimal(expected))
+
+
+@each_trace
+def test_a_cost_is_complete_only_where_every_call_reported_its_usage(version, name):
+    expected = EXPECTED[version, name]
+    is_priced = expected["cost"] is not None or not expected["answered_calls"]
+    is_complete = is_priced and not expected["unreported_calls"]
+    assert imported(version, name).metadata["mastra"]["cost_complete"] == is_complete
 
 
 @each_trace
@@ -123,6 +127,11 @@ def test_a_refused_key_is_a_failed_call_and_a_headline_without_the_key(version):
     assert b"sk-proj-FAKE-SECRET" in payload(version, "refused_key")
     assert [call.status for call in nodes(session, "llm_call")] == ["failed"]
     assert session.error.startswith("Incorrect API key provided: [REDACTED]")
+
+
+@pytest.mark.parametrize(("version", "statuses"), [("1.51.0", ["failed", "completed"]), ("1.85.0", ["failed"])])
+def test_a_stream_that_broke_off_is_a_failed_call_whether_or_not_mastra_asks_again(version, statuses):
+    assert [call.status for call in nodes(imported(version, "broken_stream"), "llm_call")] == statuses
 
 
 def test_the_call_that_a_fallback_replaced_is_a_failed_call_where_mastra_records_it():
