@@ -30,7 +30,7 @@ def test_a_row_has_its_trace_id_and_its_question_or_else_its_error(show):
     failed = answered("b", error={"message": "No key", "stack": "at f"})
     (_, first, second), _ = show(asked, failed)
     assert " ".join(first.split()) == "2026-01-01 00:00 a support completed -/- - yes Where is my order?"
-    assert second.split()[-5:] == ["-/-", "-", "no", "No", "key"]
+    assert second.split()[-5:] == ["-/-", "-", "yes", "No", "key"]
 
 
 def test_an_input_without_text_is_shown_as_json(show):
@@ -56,9 +56,9 @@ def test_totals_count_a_session_in_two_files_once(cli):
 
 
 def test_replay_reasons_are_summed_up_under_the_table(show):
-    _, below = show(answered("a", error="boom"), answered("b", error="boom"), answered("c", threadId="thread"))
+    _, below = show(answered("a", endedAt=None), answered("b", endedAt=None), answered("c", threadId="thread"))
     assert below[1:] == [
-        "No replay for 2: the run did not complete",
+        "No replay for 2: the run has not ended",
         "Replay needs history for 1: import with replay_context set to history-only",
     ]
 
