@@ -29,10 +29,11 @@ shows the whole path of one trace.
     13. Kitaru              `parse` and `evaluate`, in Kitaru's classes or ours
     14. HTTP                a path -> a response, through outages
     15. Mastra's routes     a window -> trace ids; a trace id -> its spans and rows
-    16. Fetch               a query -> each trace, or why it is not delivered
-    17. Folders of parts    traces -> files that Kitaru can take
-    18. The table           sessions -> the lines that `show` prints
-    19. Command line        arguments -> output and an exit status
+    16. Selection           a query -> the roots in its window
+    17. Fetch               a query -> each trace, or why it is not delivered
+    18. Folders of parts    traces -> files that Kitaru can take
+    19. The table           sessions -> the lines that `show` prints
+    20. Command line        arguments -> output and an exit status
 
 Glossary:
 
@@ -88,6 +89,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
     from urllib.request import OpenerDirector
 
 __all__ = ["InvalidImport", "evaluate", "fetch", "importer", "main", "parse"]
@@ -3332,6 +3334,8 @@ _RETRY_DELAYS = (0.25, 0.5, 1, 2, 4)  # A request that fails while others succee
 _PATIENCE_SECONDS = 120  # How long an outage or a rate limit is waited out.
 _FIRST_PATIENCE_SECONDS = 3  # Until the server has answered once, as the address may simply be wrong.
 
+_Announce = Callable[[str], None]  # Tells a person who is watching why nothing happens.
+
 
 class _Stop(Exception):
     """The fetch as a whole cannot go on."""
@@ -3362,9 +3366,9 @@ class _Response(NamedTuple):
 class _Http:
     """GET requests to one origin, from many threads that pause together. It knows nothing of traces."""
 
-    def __init__(self, base: str, headers: dict[str, str], deadline: float) -> None:
-        self.base = base
-        self.has_answered = False  # Set by the caller once an answer shows that this is the right server.
+    def __init__(self, base: str, headers: dict[str, str], deadline: float, announce: _Announce) -> None:
+        self.base, self.announce = base, announce
+        self.has_answered = False  # True once an attempt has worked, which shows that this is the right server.
         self._headers, self._deadline = headers, deadline
         self._opener = _same_origin_opener(base)
         self._clock_offset = 0.0  # From our clock to the server's.
@@ -3414,7 +3418,7 @@ class _Http:
             try:
                 result = attempt()
             except _Transient as fault:
-                if fault.retry_after is not None or not others_succeed():
+                if fault.retry_after is not None or not self.confirm(others_succeed):
                     self._pause_all(fault, next(shared_delays), began)
                 elif delay := next(own_delays, None):
                     self._outage_began = None
@@ -3422,8 +3426,14 @@ class _Http:
                 else:
                     raise _KeptFailing(f"{fault}; see the server's log, and try again later") from None
             else:
-                self._outage_began = None
+                self._outage_began, self.has_answered = None, True
                 return result
+
+    def confirm(self, is_up: Callable[[], bool]) -> bool:
+        """Ask whether the server is up, which also shows that it is the right one."""
+        answer = is_up()
+        self.has_answered = self.has_answered or answer
+        return answer
 
     def _sit_out_pause(self) -> None:
         self.wait(0)
@@ -3517,6 +3527,32 @@ def _same_origin_opener(base: str) -> OpenerDirector:
     return build_opener(*handlers)
 
 
+@contextmanager
+def _threads(number: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool whose end waits for no request."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(number)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
+    """Stay ahead of the consumer. If the source stops, pass on what it gave before passing on its reason."""
+    ahead: deque[_T] = deque()
+    try:
+        for item in items:
+            ahead.append(item)
+            if len(ahead) == distance:
+                yield ahead.popleft()
+    except _Stop:
+        yield from ahead
+        raise
+    yield from ahead
+
+
 # ---- 15. Mastra's routes ---------------------------------------------------------------------------------------------
 
 _CONNECTION_HEADERS = {
@@ -3582,8 +3618,8 @@ def _iso(instant: datetime) -> str:
 class _Mastra:
     """Mastra's observability routes, at the connection's address and nowhere else."""
 
-    def __init__(self, connection: Mapping[str, str], deadline: float) -> None:
-        self.http: Final = _Http(_base_address(connection), _headers(connection), deadline)
+    def __init__(self, connection: Mapping[str, str], deadline: float, announce: _Announce = lambda text: None) -> None:
+        self.http: Final = _Http(_base_address(connection), _headers(connection), deadline, announce)
         self.project: Final = connection.get("MASTRA_PROJECT_ID", "").strip()
         self._token = connection.get("MASTRA_API_TOKEN", "").strip()
         self._last_good_path = "/traces?page=0&perPage=1"
@@ -3724,7 +3760,7 @@ class _Mastra:
             try:
                 return self._try(path)
             except _NotMastra as fault:
-                if self._still_answers():
+                if self.http.confirm(self._still_answers):
                     raise
                 raise _Transient(fault.answer) from None
 
@@ -3745,7 +3781,7 @@ class _Mastra:
         value = _json_or_none(response.body)
         if response.status != 200 or type(value) is not dict:
             raise self._explain(path, response, value)
-        self.http.has_answered, self._last_good_path = True, path
+        self._last_good_path = path
         return value
 
     def _explain(self, path: str, response: _Response, value: Any) -> Exception:
@@ -3815,19 +3851,34 @@ def _listing_identity(row: _Json) -> str:
     return json.dumps(row, sort_keys=True)
 
 
-# ---- 16. Fetch -------------------------------------------------------------------------------------------------------
+# ---- 16. Selection ---------------------------------------------------------------------------------------------------
 
 _DEFAULT_CONCURRENCY, _MAX_CONCURRENCY = 4, 64
 _DEFAULT_SETTLE, _MAX_SETTLE = 60, 86_400
-_OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one holds back its trace only this long.
-_MOST_FAILURES_IN_A_ROW = 20  # Past this no others arrive, so it is an outage.
-_SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
 _CLOCK_SLACK = timedelta(seconds=2)  # How much longer than `settle` a wait may be, for clocks that differ.
-_ABANDONED_AFTER = timedelta(days=30)
 _AGO_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
-_ENTITY_FILTERS = {"agent": _AGENT, "workflow": _WORKFLOW}
-_FIELD_FILTERS = {"thread": "threadId", "user": "userId", "resource": "resourceId", "environment": "environment"}
 _SIDE_WORK = ("scorer_run", "scorer", _PROCESSOR, *_PROCESSOR_ENTITIES)  # As the type of a root or of its entity.
+
+
+class _Filter(NamedTuple):
+    """A way to select roots. Its key in `_FILTERS` is its key in a query."""
+
+    flag: str
+    field: str  # Mastra's name for it.
+    selects: str
+    span_type: str | None = None
+    is_list: bool = False
+
+
+_FILTERS = {
+    "agent": _Filter("--agent", "entityId", "whose root is a run of this agent", _AGENT),
+    "workflow": _Filter("--workflow", "entityId", "whose root is a run of this workflow", _WORKFLOW),
+    "thread": _Filter("--thread", "threadId", "of this conversation"),
+    "user": _Filter("--user", "userId", "of this user"),
+    "resource": _Filter("--resource", "resourceId", "of this memory resource"),
+    "environment": _Filter("--environment", "environment", "from this environment"),
+    "tags": _Filter("--tag", "tags", "with this tag; repeat it to require several", is_list=True),
+}
 
 
 def _is_name_list(value: Any) -> bool:
@@ -3847,8 +3898,10 @@ _TIME_FORMS = "a date, a time with a zone such as 2026-01-31T09:30:00Z, or a tim
 _QUERY_CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
     "trace_ids": (_is_name_list, "a list of trace ids"),
     **dict.fromkeys(("since", "until"), (_query_time, _TIME_FORMS)),
-    **dict.fromkeys((*_ENTITY_FILTERS, *_FIELD_FILTERS), (_is_name, "an id")),
-    "tags": (_is_name_list, "a list of tags"),
+    **{
+        key: (_is_name_list, f"a list of {key}") if row.is_list else (_is_name, "an id")
+        for key, row in _FILTERS.items()
+    },
     "concurrency": (lambda value: type(value) is int and 1 <= value <= _MAX_CONCURRENCY, f"1 to {_MAX_CONCURRENCY}"),
     "include_unfinished": (lambda value: type(value) is bool, "true or false"),
     "settle": (lambda value: type(value) in _NUMBER and 0 <= value <= _MAX_SETTLE, f"0 to {_MAX_SETTLE} seconds"),
@@ -3877,6 +3930,155 @@ class _Wanted(NamedTuple):
     @property
     def key(self) -> tuple[str, str | None]:
         return self.trace_id, self.only_if_root
+
+
+class _Reached(NamedTuple):
+    """All roots that started before this instant have come."""
+
+    instant: datetime
+
+
+class _Unlisted(NamedTuple):
+    """More traces started at one instant than could be listed."""
+
+    instant: datetime
+
+    @property
+    def error(self) -> str:
+        return (
+            f"more traces started at {_iso(self.instant)} than Mastra lists reliably, so some may be missing; "
+            "fetch that instant again with narrower filters, or fetch them by id"
+        )
+
+
+class _Window(NamedTuple):
+    since: datetime
+    until: datetime
+    stored_until: datetime  # A run that starts later may not be stored yet when the window is listed.
+
+
+_Listing = Iterator[_Wanted | _Unlisted | _Reached]
+
+
+def _check_query(given: Mapping[str, Any]) -> _Query:
+    _refuse_unknown(given, list(_QUERY_CHECKS), "query key")  # Mastra would ignore it and list everything.
+    query = {key: value for key, value in given.items() if value is not None}
+    for key, value in query.items():
+        is_valid, expected = _QUERY_CHECKS[key]
+        if not is_valid(value):
+            raise InvalidImport(f"{key} cannot be {_quote(value)}; give {expected}")
+    selectors = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished", "settle"})
+    if "trace_ids" in query and selectors:
+        raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(selectors)}")
+    if "trace_ids" not in query and "since" not in query:
+        raise InvalidImport("nothing is selected; give since (--since) or trace_ids (--trace-id)")
+    if "agent" in query and "workflow" in query:
+        raise InvalidImport("a trace has one root; give agent or workflow, not both")
+    since, until = (_query_time(query.get(key), datetime.now(UTC)) for key in ("since", "until"))
+    if since and until and (until <= since or query["until"] == query["since"]):
+        raise InvalidImport("the window is empty; until must be later than since, and a plain date means its midnight")
+    return _Query(
+        trace_ids=query.get("trace_ids"),
+        since=query.get("since"),
+        until=query.get("until"),
+        filters=_list_filters(query),
+        concurrency=query.get("concurrency", _DEFAULT_CONCURRENCY),
+        include_unfinished=query.get("include_unfinished", False),
+        settle=timedelta(seconds=query.get("settle", _DEFAULT_SETTLE)),
+    )
+
+
+def _list_filters(query: _Json) -> _Json:
+    filters = {}
+    for key, row in _FILTERS.items():
+        if value := query.get(key):
+            filters[row.field] = json.dumps(sorted(set(value))) if row.is_list else value
+            if row.span_type:
+                filters["spanType"] = row.span_type
+    return filters
+
+
+def _window_at(now: datetime, query: _Query) -> _Window:
+    since = _query_time(query.since, now) or now
+    until = min(_query_time(query.until, now) or now, now)
+    return _Window(since, until, until if query.until else max(since, now - query.settle))
+
+
+def _open_window(query: _Query, mastra: _Mastra) -> _Window:
+    """Set the bounds by the server's clock."""
+    try:
+        mastra.greet()
+    except _Fault as fault:
+        raise InvalidImport(f"the trace list failed: {fault}") from None
+    return _window_at(mastra.http.now(), query)
+
+
+def _list_window(window: _Window, query: _Query, mastra: _Mastra) -> _Listing:
+    """List the roots that started in a window, oldest first. Whatever ends the listing, it says how far it came."""
+    side_traces, ties, reached = set(), set(), window.since
+    try:
+        for listed in _settled_rows(window, query, mastra):
+            if isinstance(listed, _Reached):
+                reached = listed.instant
+                continue
+            reached, row = listed.started, listed.row
+            if row is None:
+                if reached not in ties:
+                    yield _Unlisted(reached)
+                ties.add(reached)
+            elif row.get("spanType") in _SIDE_WORK or row.get("entityType") in _SIDE_WORK:
+                side_traces.add(row["traceId"])
+            elif not listed.is_branch:
+                yield _Wanted(row["traceId"], reached)
+            elif row["traceId"] not in side_traces:
+                yield _Wanted(row["traceId"], reached, only_if_root=str(row.get("spanId")))
+    except (_Fault, _Stop) as error:
+        yield _Reached(reached)
+        raise error if isinstance(error, _Stop) else _Stop(f"the trace list failed: {error}") from None
+    yield _Reached(max(window.since, window.until))
+
+
+def _settled_rows(window: _Window, query: _Query, mastra: _Mastra) -> Iterator[_Listed | _Reached]:
+    """Wait for the end of a window with a given `until`, as no later window would hold a run that is stored late."""
+    since, settled = window.since, max(window.since, mastra.http.now() - query.settle)
+    if query.until and settled < window.until:
+        yield from _root_rows(query.filters, since, settled, mastra)
+        yield _Reached(settled)
+        _wait_to_settle(window.until + query.settle, query, mastra)
+        since = settled
+    yield from _root_rows(query.filters, since, window.until, mastra)
+
+
+def _root_rows(filters: _Json, since: datetime, until: datetime, mastra: _Mastra) -> Iterator[_Listed]:
+    """Core 1.51 never lists a root under an outside parent, but `/branches` shows it."""
+    listings = [mastra.roots(filters, since, until)]
+    for span_type in _RUNS:
+        if filters.get("spanType", span_type) == span_type:
+            listings.append(filter(_may_be_root, mastra.branches(filters | {"spanType": span_type}, since, until)))
+    yield from heapq.merge(*listings, key=attrgetter("started"))
+
+
+def _may_be_root(branch: _Listed) -> bool:
+    """The trace list has the runs without a parent. One that names its parent's entity is nested."""
+    row = branch.row
+    return row is None or bool(row.get("parentSpanId") and not row.get("parentEntityType"))
+
+
+def _wait_to_settle(due: datetime, query: _Query, mastra: _Mastra) -> None:
+    seconds = min(due - mastra.http.now(), query.settle + _CLOCK_SLACK).total_seconds()
+    if seconds > 0:
+        mastra.http.announce(f"waiting {math.ceil(seconds)} s for the newest traces to settle")
+        mastra.http.wait(seconds + _MILLISECOND.total_seconds())
+
+
+# ---- 17. Fetch -------------------------------------------------------------------------------------------------------
+# A fetch is one stream of outcomes, in the order of the listing. How far it has come travels in that stream too, so
+# whoever has dealt with the outcomes before a `_Covered` may rely on it.
+
+_OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one holds back its trace only this long.
+_MOST_FAILURES_IN_A_ROW = 20  # Past this no others arrive, so it is an outage.
+_SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
+_ABANDONED_AFTER = timedelta(days=30)
 
 
 class _Delivered(NamedTuple):
@@ -3914,20 +4116,21 @@ class _Nested(NamedTuple):
     wanted: _Wanted
 
 
-class _Unlisted(NamedTuple):
-    """More traces started at one instant than could be listed."""
-
-    error: str
-
-
 class _Stopped(NamedTuple):
     """The fetch ended early. This is its last outcome."""
 
     error: str
 
 
-_Taken = _Delivered | _Waiting | _Unsettled | _Failed | _Nested
-_Outcome = _Delivered | _Waiting | _Failed | _Nested | _Unlisted | _Stopped
+class _Covered(NamedTuple):
+    """Every trace whose root started in this stretch has had its outcome."""
+
+    since: datetime
+    until: datetime
+
+
+_Answer = _Delivered | _Waiting | _Failed | _Nested  # What became of one wanted trace.
+_Outcome = _Answer | _Unlisted | _Covered | _Stopped
 
 
 class _Progress(NamedTuple):
@@ -3981,106 +4184,6 @@ def _about_waiting(waiting: list[_Waiting]) -> str:
     )
 
 
-def _check_query(given: Mapping[str, Any]) -> _Query:
-    _refuse_unknown(given, list(_QUERY_CHECKS), "query key")  # Mastra would ignore it and list everything.
-    query = {key: value for key, value in given.items() if value is not None}
-    for key, value in query.items():
-        is_valid, expected = _QUERY_CHECKS[key]
-        if not is_valid(value):
-            raise InvalidImport(f"{key} cannot be {_quote(value)}; give {expected}")
-    selectors = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished", "settle"})
-    if "trace_ids" in query and selectors:
-        raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(selectors)}")
-    if "trace_ids" not in query and "since" not in query:
-        raise InvalidImport("nothing is selected; give since (--since) or trace_ids (--trace-id)")
-    if query.keys() >= _ENTITY_FILTERS.keys():
-        raise InvalidImport("a trace has one root; give agent or workflow, not both")
-    since, until = (_query_time(query.get(key), datetime.now(UTC)) for key in ("since", "until"))
-    if since and until and (until <= since or query["until"] == query["since"]):
-        raise InvalidImport("the window is empty; until must be later than since, and a plain date means its midnight")
-    return _Query(
-        trace_ids=query.get("trace_ids"),
-        since=query.get("since"),
-        until=query.get("until"),
-        filters=_list_filters(query),
-        concurrency=query.get("concurrency", _DEFAULT_CONCURRENCY),
-        include_unfinished=query.get("include_unfinished", False),
-        settle=timedelta(seconds=query.get("settle", _DEFAULT_SETTLE)),
-    )
-
-
-def _list_filters(query: _Json) -> _Json:
-    filters = {name: query[key] for key, name in _FIELD_FILTERS.items() if key in query}
-    for key, span_type in _ENTITY_FILTERS.items():
-        if key in query:
-            filters |= {"entityId": query[key], "spanType": span_type}
-    if query.get("tags"):
-        filters["tags"] = json.dumps(sorted(set(query["tags"])))
-    return filters
-
-
-class _Window:
-    """Lists the traces whose root started in a query's window, oldest first."""
-
-    def __init__(self, query: _Query, mastra: _Mastra, wait_until: Callable[[datetime], None]) -> None:
-        self._query, self._mastra, self._wait_until = query, mastra, wait_until
-        self.unlisted: Final[list[datetime]] = []  # Instants with a tie that could not be listed in full.
-        self._set_bounds()
-
-    def _set_bounds(self) -> None:
-        now = self._mastra.http.now()
-        self.since = self.listed_until = _query_time(self._query.since, now) or now
-        self._until = min(_query_time(self._query.until, now) or now, now)
-        self._settled_until = max(self.since, min(self._until, now - self._query.settle))
-
-    def open(self) -> None:
-        """Set the bounds by the server's clock, in place of ours."""
-        try:
-            self._mastra.greet()
-        except _Fault as fault:
-            raise InvalidImport(f"the trace list failed: {fault}") from None
-        self._set_bounds()
-
-    def stored_until(self) -> datetime:
-        """Return the time before which a run would have been stored when it was listed."""
-        return self._until if self._query.until else self._settled_until
-
-    def wanted(self) -> Iterator[_Wanted]:
-        side_traces = set()
-        for started, row, is_branch in self._rows():
-            self.listed_until = started
-            if row is None:
-                self.unlisted.append(started)
-            elif row.get("spanType") in _SIDE_WORK or row.get("entityType") in _SIDE_WORK:
-                side_traces.add(row["traceId"])
-            elif not is_branch:
-                yield _Wanted(row["traceId"], started)
-            elif row["traceId"] not in side_traces:
-                yield _Wanted(row["traceId"], started, only_if_root=str(row.get("spanId")))
-
-    def _rows(self) -> Iterator[_Listed]:
-        try:
-            if self._query.until and self._settled_until < self._until:
-                yield from self._rows_between(self.since, self._settled_until)
-                self._wait_until(self._until + self._query.settle)  # No later window would hold a run stored late.
-                yield from self._rows_between(self._settled_until, self._until)
-            else:
-                yield from self._rows_between(self.since, self._until)
-        except _Fault as fault:
-            raise _Stop(f"the trace list failed: {fault}") from None
-
-    def _rows_between(self, since: datetime, until: datetime) -> Iterator[_Listed]:
-        """Core 1.51 never lists a root under an outside parent, but `/branches` shows it."""
-        filters = self._query.filters
-        listings = [self._mastra.roots(filters, since, until)]
-        for span_type in _RUNS:
-            if filters.get("spanType", span_type) == span_type:
-                branches = self._mastra.branches(filters | {"spanType": span_type}, since, until)
-                listings.append(filter(_may_be_root, branches))
-        yield from heapq.merge(*listings, key=attrgetter("started"))
-        self.listed_until = max(since, until)
-
-
 class _Fetch:
     """One pass over a selection. Each trace in it gets one outcome, unless the fetch stops early and says so."""
 
@@ -4092,107 +4195,89 @@ class _Fetch:
         is_known: Callable[[_Wanted], bool] = lambda wanted: False,  # Such a trace is passed over.
         remembered: Iterable[_Wanted] = (),  # These are asked for, whatever the selection.
         takes_abandoned: bool = False,
-        announce_wait: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         self._query, self._mastra, self._http = query, mastra, mastra.http
-        self._is_known, self._takes_abandoned, self._announce_wait = is_known, takes_abandoned, announce_wait
-        self._window = _Window(query, mastra, self._wait_until) if query.since else None
-        self._has_told_of_ties = False
+        self._is_known, self._takes_abandoned = is_known, takes_abandoned
         by_id = chain(remembered, map(_Wanted, query.trace_ids or ()))
-        self._owed = dict.fromkeys(each for each in by_id if not is_known(each))  # Wanted, but without an outcome yet.
+        self._by_id = list(dict.fromkeys(each for each in by_id if not is_known(each)))
 
     def outcomes(self) -> Iterator[_Outcome]:
-        left_out = []  # When the listed traces that wait or have failed began.
-        stopped = None
+        window = _window_at(self._http.now(), self._query) if self._query.since else None  # By our clock, for now.
+        reached = window.since if window else None
+        left_out: list[datetime] = []  # When the listed traces began that are not delivered.
+        unanswered = dict.fromkeys(each.trace_id for each in self._by_id)
         try:
-            for outcome in _unless_all_fail(self._settled_outcomes()):
-                if isinstance(outcome, _Waiting | _Failed) and outcome.wanted.started:
-                    left_out.append(outcome.wanted.started)
-                yield outcome
+            listing: _Listing = iter(self._by_id)
+            if window:
+                window = _open_window(self._query, self._mastra)
+                reached = window.since
+                yield _Covered(reached, reached)
+                listing = chain(listing, self._newly_listed(window))
+            for event in _unless_all_fail(self._settled(listing)):
+                if not isinstance(event, _Reached):
+                    left_out += _starts_left_out(event)
+                    if not isinstance(event, _Unlisted):
+                        unanswered.pop(event.wanted.trace_id, None)
+                    yield event
+                elif window:
+                    reached = event.instant
+                    yield _Covered(window.since, min(reached, window.stored_until))
         except _Stop as stop:
             if isinstance(stop, _BadConnection) and not self._http.has_answered:
                 raise InvalidImport(str(stop)) from None
-            stopped = _Stopped(f"the fetch ended early: {stop}; {self._how_to_go_on(left_out)}")
+            advice = _go_on_from(reached, left_out) if reached else _go_on_with(list(unanswered))
+            yield _Stopped(f"the fetch ended early: {stop}; {advice}")
         finally:
             self._http.stop(_Stop("the fetch is over"))
-        for instant in dict.fromkeys(self._window.unlisted if self._window else ()):
-            yield _Unlisted(_about_tie(instant))
-        self._has_told_of_ties = True
-        if stopped:
-            yield stopped
 
-    def covered(self) -> tuple[datetime, datetime] | None:
-        """Return the stretch of the window in which every trace has had its outcome."""
-        if not self._window:
-            return None
-        untold = () if self._has_told_of_ties else self._window.unlisted
-        return self._window.since, min(self._done_until(self._window), self._window.stored_until(), *untold)
+    def _newly_listed(self, window: _Window) -> _Listing:
+        seen = {wanted.key for wanted in self._by_id}
+        for listed in _list_window(window, self._query, self._mastra):
+            if not isinstance(listed, _Wanted):
+                yield listed
+            elif not ((listed.trace_id, None) in seen or listed.key in seen or self._is_known(listed)):
+                seen.add(listed.key)
+                yield listed
 
-    def _done_until(self, window: _Window) -> datetime:
-        return min([window.listed_until, *(wanted.started for wanted in self._owed if wanted.started)])
-
-    def _how_to_go_on(self, left_out: list[datetime]) -> str:
-        if not self._window:
-            names = ", ".join(_quote(wanted.trace_id) for wanted in islice(self._owed, 5))
-            return f"to go on, ask again for the {_counted(len(self._owed), 'trace')} left (first {names})"
-        done_until = self._done_until(self._window)
-        since = min([done_until, *left_out, *self._window.unlisted])
-        advice = f"to go on, run it again with --since {_iso(since)}"
-        if since < done_until:
-            advice += f" (or {_iso(done_until)}, to pass over the traces that are reported as waiting or failed)"
-        return advice
-
-    def _settled_outcomes(self) -> Iterator[_Delivered | _Waiting | _Failed | _Nested]:
+    def _settled(self, listing: _Listing) -> Iterator[_Answer | _Unlisted | _Reached]:
         """Traces that have yet to settle are put off to the end, so that one wait serves them all."""
-        wanted: Iterable[_Wanted] = list(self._owed)
-        if self._window:
-            self._window.open()
-            wanted = chain(wanted, self._newly_listed(self._window, list(self._owed)))
         answered: set[str] = set()  # A trace with several roots may be wanted for each.
         for waits_left in reversed(range(_SETTLING_WAITS + 1)):
-            unsettled = []
-            for outcome in self._take_all(wanted, may_wait=waits_left > 0):
-                self._http.check_deadline()
-                if isinstance(outcome, _Unsettled):
-                    unsettled.append(outcome)
-                    continue
-                if outcome.wanted.trace_id not in answered:
-                    yield outcome
-                if isinstance(outcome, _Delivered | _Waiting) or not outcome.wanted.only_if_root:
-                    answered.add(outcome.wanted.trace_id)
-                del self._owed[outcome.wanted]  # Only now, as the consumer may save `covered()` before it takes one.
+            unsettled: list[_Unsettled] = []
+            held_back: list[_Reached] = []  # Progress past an unsettled trace.
+            for event in self._take_all(listing, may_wait=waits_left > 0):
+                if isinstance(event, _Unsettled):
+                    unsettled.append(event)
+                elif isinstance(event, _Reached) and unsettled:
+                    held_back = [event]
+                elif isinstance(event, _Reached | _Unlisted):
+                    yield event
+                elif event.wanted.trace_id not in answered:
+                    self._http.check_deadline()
+                    yield event
+                    if isinstance(event, _Delivered | _Waiting) or not event.wanted.only_if_root:
+                        answered.add(event.wanted.trace_id)
             if not unsettled:
                 return
-            self._wait_until(max(each.due for each in unsettled))
-            wanted = [each.wanted for each in unsettled]
+            _wait_to_settle(max(each.due for each in unsettled), self._query, self._mastra)
+            listing = chain([each.wanted for each in unsettled], held_back)
 
-    def _newly_listed(self, window: _Window, by_id: list[_Wanted]) -> Iterator[_Wanted]:
-        seen = {wanted.key for wanted in by_id}
-        for wanted in window.wanted():
-            is_repeat = (wanted.trace_id, None) in seen or wanted.key in seen
-            if not is_repeat and not self._is_known(wanted):
-                seen.add(wanted.key)
-                self._owed[wanted] = None
-                yield wanted
+    def _take_all(self, listing: _Listing, may_wait: bool) -> Iterator[_Answer | _Unsettled | _Unlisted | _Reached]:
+        """Yield results in the order of the listing, and never far ahead of the consumer."""
+        with _threads(self._query.concurrency) as pool:
 
-    def _wait_until(self, due: datetime) -> None:
-        seconds = min(due - self._http.now(), self._query.settle + _CLOCK_SLACK).total_seconds()
-        if seconds > 0:
-            self._announce_wait(seconds)
-            self._http.wait(seconds + _MILLISECOND.total_seconds())
+            def start(listed: _Wanted | _Unlisted | _Reached) -> Future[_Answer | _Unsettled] | None:
+                return pool.submit(self._take, listed, may_wait) if isinstance(listed, _Wanted) else None
 
-    def _take_all(self, wanted: Iterable[_Wanted], may_wait: bool) -> Iterator[_Taken]:
-        """Yield results in the order of `wanted`, and never far ahead of the consumer."""
-        from concurrent.futures import ThreadPoolExecutor
+            for listed, job in _read_ahead(((each, start(each)) for each in listing), 2 * self._query.concurrency):
+                if not isinstance(listed, _Wanted):
+                    yield listed
+                elif listed.started:
+                    yield _Reached(listed.started)
+                if job:
+                    yield job.result()
 
-        pool = ThreadPoolExecutor(self._query.concurrency)
-        try:
-            jobs = (pool.submit(self._take, each, may_wait) for each in wanted)
-            yield from (job.result() for job in _read_ahead(jobs, 2 * self._query.concurrency))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def _take(self, wanted: _Wanted, may_wait: bool) -> _Taken:
+    def _take(self, wanted: _Wanted, may_wait: bool) -> _Answer | _Unsettled:
         """Fetch one trace, in a thread of the pool."""
         try:
             asked_at = time.monotonic()
@@ -4230,44 +4315,35 @@ class _Fetch:
         return _Waiting(wanted, wanted.started or progress.started, state)
 
 
-def _unless_all_fail(outcomes: Iterator[_Outcome]) -> Iterator[_Outcome]:
+def _unless_all_fail(events: Iterator[_T]) -> Iterator[_T]:
     """Only listed traces count, so that those which a folder remembers cannot block it."""
     in_a_row = 0
-    for outcome in outcomes:
-        if in_a_row >= _MOST_FAILURES_IN_A_ROW:
-            raise _Stop(f"{in_a_row} traces in a row failed; see the server's log")
-        yield outcome
-        if isinstance(outcome, _Failed) and isinstance(outcome.fault, _KeptFailing) and outcome.wanted.is_listed:
-            in_a_row += 1
-        else:
-            in_a_row = 0
+    for event in events:
+        if isinstance(event, _Failed | _Delivered | _Waiting | _Nested):
+            if in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                raise _Stop(f"{in_a_row} traces in a row failed; see the server's log")
+            kept_failing = isinstance(event, _Failed) and isinstance(event.fault, _KeptFailing)
+            in_a_row = in_a_row + 1 if kept_failing and event.wanted.is_listed else 0
+        yield event
 
 
-def _about_tie(instant: datetime) -> str:
-    return (
-        f"more traces started at {_iso(instant)} than Mastra lists reliably, so some may be missing; "
-        "fetch that instant again with narrower filters, or fetch them by id"
-    )
+def _starts_left_out(event: _Answer | _Unlisted) -> list[datetime]:
+    if isinstance(event, _Unlisted):
+        return [event.instant]
+    return [event.wanted.started] if isinstance(event, _Waiting | _Failed) and event.wanted.started else []
 
 
-def _may_be_root(branch: _Listed) -> bool:
-    """The trace list has the runs without a parent. One that names its parent's entity is nested."""
-    row = branch.row
-    return row is None or bool(row.get("parentSpanId") and not row.get("parentEntityType"))
+def _go_on_from(reached: datetime, left_out: list[datetime]) -> str:
+    since = min([reached, *left_out])
+    advice = f"to go on, run it again with --since {_iso(since)}"
+    if since < reached:
+        advice += f" (or {_iso(reached)}, to pass over the traces that are reported as waiting or failed)"
+    return advice
 
 
-def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
-    """Stay ahead of the consumer. If the source stops, pass on what it gave before passing on its reason."""
-    ahead: deque[_T] = deque()
-    try:
-        for item in items:
-            ahead.append(item)
-            if len(ahead) == distance:
-                yield ahead.popleft()
-    except _Stop:
-        yield from ahead
-        raise
-    yield from ahead
+def _go_on_with(trace_ids: list[str]) -> str:
+    names = ", ".join(map(_quote, trace_ids[:5]))
+    return f"to go on, ask again for the {_counted(len(trace_ids), 'trace')} left (first {names})"
 
 
 def _progress(trace: _Json) -> _Progress:
@@ -4315,7 +4391,7 @@ def _may_be_priced_in_metrics(span: _Span) -> bool:
     return "internalUsage" in span.attributes or (span.type in (_GENERATION, _CLASSIFIER) and not has_own_cost)
 
 
-# ---- 17. Folders of parts --------------------------------------------------------------------------------------------
+# ---- 18. Folders of parts --------------------------------------------------------------------------------------------
 
 _UPLOAD_LIMIT_BYTES = 100 * _MIB
 # A part of this size takes a worker a minute or so, well within Kitaru's 600 s even beside other parts.
@@ -4411,6 +4487,7 @@ class _Folder:
     def __init__(self, path: Path) -> None:
         self.path, self._notes = path, path / _NOTES_FOLDER
         self.held: Final = set(chain.from_iterable(map(self._trace_ids, _parts_in(path))))
+        self.covered: _Covered | None = None  # By this run.
         state_path = self._notes / "state.json"
         try:
             self._load(json.loads(state_path.read_bytes()) if state_path.exists() else _NEW_STATE)
@@ -4441,8 +4518,24 @@ class _Folder:
     def remembered(self) -> list[_Wanted]:
         return [_Wanted(trace_id, only_if_root=span_id) for trace_id, span_id in self._pending]
 
-    def remember(self, outcome: _Waiting | _Failed) -> _Waiting | _Failed:
-        """Note a trace to ask for again, unless Mastra has lost one that was noted. Return what to tell of it."""
+    def note(self, outcome: _Outcome) -> _Outcome:
+        """Keep what a later run must know of an outcome, and return what there is to tell of it."""
+        if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
+            outcome = _Failed(outcome.wanted, _TOO_LARGE)
+        if isinstance(outcome, _Waiting | _Failed):
+            return self._remember(outcome)
+        if isinstance(outcome, _Nested):
+            self._pending.pop(outcome.wanted.key, None)
+            if outcome.wanted.started:
+                self._nested[outcome.wanted.key] = _iso(outcome.wanted.started)
+        elif isinstance(outcome, _Covered):  # It is saved with the next part, which holds the traces before it.
+            is_first, self.covered = self.covered is None, outcome
+            if is_first:
+                self.save()  # So that whatever a kill makes it forget shows as a gap.
+        return outcome
+
+    def _remember(self, outcome: _Waiting | _Failed) -> _Waiting | _Failed:
+        """Note a trace to ask for again, unless Mastra has lost one that was noted."""
         key = outcome.wanted.key
         if isinstance(outcome, _Failed) and isinstance(outcome.fault, _NotFound) and key in self._pending:
             del self._pending[key]
@@ -4450,23 +4543,19 @@ class _Folder:
         self._pending[key] = None
         return outcome
 
-    def note_nested(self, wanted: _Wanted) -> None:
-        if wanted.started:
-            self._nested[wanted.key] = _iso(wanted.started)
-        self._pending.pop(wanted.key, None)
-
     def note_part(self, part: Path, trace_ids: list[str]) -> None:
         _write_whole(self._notes / f"{part.stem}.json", [json.dumps(trace_ids).encode()])
         self.held.update(trace_ids)
+        self.save()
 
     def gap_before(self, since: datetime) -> datetime | None:
         """Return the start of any time before `since` that no window has covered."""
         return self._covered_until if self._covered_until and self._covered_until < since else None
 
-    def save(self, covered: tuple[datetime, datetime] | None) -> None:
+    def save(self) -> None:
         self._pending = dict.fromkeys(key for key in self._pending if key[0] not in self.held)
-        if covered:
-            since, until = covered
+        if self.covered:
+            since, until = self.covered
             window_start = _iso(since)
             self._nested = {run: started for run, started in self._nested.items() if started >= window_start}
             if not self.gap_before(since):
@@ -4505,7 +4594,7 @@ def _locked_folder(path: Path) -> Iterator[_Folder]:
         yield _Folder(path)
 
 
-# ---- 18. The table ---------------------------------------------------------------------------------------------------
+# ---- 19. The table ---------------------------------------------------------------------------------------------------
 
 _COLUMNS = ("START (UTC)", "TRACE", "NAME", "STATUS", "TOKENS", "COST", "REPLAY", "QUESTION OR ERROR")
 _DISPENSABLE_COLUMNS = (
@@ -4651,7 +4740,7 @@ def _summary(rows: list[_TableRow]) -> Iterator[str]:
         yield f"{verdict} for {sessions}: {reason}"
 
 
-# ---- 19. Command line ------------------------------------------------------------------------------------------------
+# ---- 20. Command line ------------------------------------------------------------------------------------------------
 
 _PROGRESS_SECONDS = 0.5
 _NO_MATCH = "no trace matches; check the window and the filters, and that Mastra stores its traces"
@@ -4662,7 +4751,7 @@ class _Console:
 
     def __init__(self) -> None:
         self.done = self.failed = 0
-        self.has_covered_window = False  # A folder may need nothing new, and that is not the same as nothing done.
+        self._has_covered_window = False  # A folder may need nothing new, and that is not the same as nothing done.
         self._is_terminal = sys.stderr.isatty()
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         self._progress = ""
@@ -4679,9 +4768,20 @@ class _Console:
             print(" " * len(self._progress), end="\r", file=sys.stderr, flush=True)
             self._progress = ""
 
-    def announce_wait(self, seconds: float) -> None:
+    def announce(self, text: str) -> None:
         if self._is_terminal:
-            self.say(f"waiting {math.ceil(seconds)} s for the newest traces to settle")
+            self.say(text)
+
+    def tell(self, outcome: _Outcome, if_waiting: str) -> None:
+        if isinstance(outcome, _Delivered):
+            self.advance()
+        elif isinstance(outcome, _Waiting):
+            self.say(f"waiting: trace {_quote(outcome.wanted.trace_id)} is {outcome.state}; {if_waiting}")
+        elif isinstance(outcome, _Failed | _Unlisted | _Stopped):
+            self.fail(outcome.error)
+
+    def note_window(self, is_covered: bool) -> None:
+        self._has_covered_window = is_covered
 
     def announce_part(self, path: Path) -> None:
         """The parts are the result, so a reader who has seen enough of their names does not end the command."""
@@ -4703,7 +4803,7 @@ class _Console:
     def exit_status(self) -> int:
         if not self.failed:
             return 0
-        return 1 if self.done or self.has_covered_window else 2
+        return 1 if self.done or self._has_covered_window else 2
 
 
 def _discard_output() -> None:
@@ -4769,27 +4869,19 @@ def _print_table(rows: list[_TableRow], warnings: list[str]) -> None:
 def _fetch_command(args: Namespace, console: _Console) -> None:
     flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
     query = _check_query({key: getattr(args, key) for key in _QUERY_CHECKS})
-    mastra = _Mastra(os.environ | {name: value for name, value in flags.items() if value is not None}, math.inf)
+    connection = os.environ | {name: value for name, value in flags.items() if value is not None}
+    mastra = _Mastra(connection, math.inf, console.announce)
     if args.out is not None:
         _fetch_into_folder(args, query, mastra, console)
         return
     is_empty = True
-    for outcome in _Fetch(query, mastra, announce_wait=console.announce_wait).outcomes():
-        is_empty = is_empty and isinstance(outcome, _Nested)
-        _tell(outcome, console, "fetch it later, or use --include-unfinished")
+    for outcome in _Fetch(query, mastra).outcomes():
+        is_empty = is_empty and isinstance(outcome, _Nested | _Covered)
+        console.tell(outcome, "fetch it later, or use --include-unfinished")
         if isinstance(outcome, _Delivered):
             print(outcome.payload.decode())
     if is_empty:
         console.say(_NO_MATCH)
-
-
-def _tell(outcome: _Outcome, console: _Console, if_waiting: str) -> None:
-    if isinstance(outcome, _Delivered):
-        console.advance()
-    elif isinstance(outcome, _Waiting):
-        console.say(f"waiting: trace {_quote(outcome.wanted.trace_id)} is {outcome.state}; {if_waiting}")
-    elif not isinstance(outcome, _Nested):
-        console.fail(outcome.error)
 
 
 def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console: _Console) -> None:
@@ -4798,42 +4890,27 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
     writer = _PartWriter(Path(args.out), args.max_traces, args.max_mib)
     with _locked_folder(Path(args.out)) as folder:
         folder.bind(mastra, query)
-        job = _Fetch(
-            query,
-            mastra,
-            is_known=folder.knows,
-            remembered=folder.remembered(),
-            takes_abandoned=True,
-            announce_wait=console.announce_wait,
-        )
-        for part, trace_ids in writer.write(_lines_for_folder(job, folder, console)):
+        job = _Fetch(query, mastra, is_known=folder.knows, remembered=folder.remembered(), takes_abandoned=True)
+        for part, trace_ids in writer.write(_lines_for_folder(map(folder.note, job.outcomes()), console)):
             folder.note_part(part, trace_ids)
-            folder.save(job.covered())
             console.announce_part(part)
         if mastra.http.has_answered:  # A mistyped address must not claim the folder.
-            folder.save(job.covered())
-        if (covered := job.covered()) and (gap_start := folder.gap_before(covered[0])):
-            gap = f"no fetch into {args.out} has covered the time from {_iso(gap_start)} to {_iso(covered[0])}"
+            folder.save()
+        if folder.covered and (gap_start := folder.gap_before(folder.covered.since)):
+            gap = (
+                f"no fetch into {args.out} has covered the time from {_iso(gap_start)} to {_iso(folder.covered.since)}"
+            )
             console.say(f"warning: {gap}; run it once with --since {_iso(gap_start)}")
         if not (folder.held or folder.remembered() or console.failed):
             console.say(_NO_MATCH)
 
 
-def _lines_for_folder(job: _Fetch, folder: _Folder, console: _Console) -> Iterator[tuple[str, bytes]]:
-    """Yield each delivered trace, and have the folder note the others."""
-    has_window = job.covered() is not None
-    for number, outcome in enumerate(job.outcomes()):
-        console.has_covered_window = has_window and not isinstance(outcome, _Stopped)
-        if number == 0 and has_window and not isinstance(outcome, _Stopped):
-            folder.save(job.covered())  # So that whatever a kill makes it forget shows as a gap.
-        if isinstance(outcome, _Delivered) and len(outcome.payload) >= _UPLOAD_LIMIT_BYTES:
-            outcome = _Failed(outcome.wanted, _TOO_LARGE)
-        if isinstance(outcome, _Waiting | _Failed):
-            outcome = folder.remember(outcome)
-        elif isinstance(outcome, _Nested):
-            folder.note_nested(outcome.wanted)
-        _tell(outcome, console, "each later fetch into this folder asks for it again")
-        if isinstance(outcome, _Delivered):
+def _lines_for_folder(outcomes: Iterable[_Outcome], console: _Console) -> Iterator[tuple[str, bytes]]:
+    for outcome in outcomes:
+        console.tell(outcome, "each later fetch into this folder asks for it again")
+        if isinstance(outcome, _Covered | _Stopped):
+            console.note_window(is_covered=isinstance(outcome, _Covered))
+        elif isinstance(outcome, _Delivered):
             yield outcome.wanted.trace_id, outcome.payload + b"\n"
 
 
@@ -4901,13 +4978,14 @@ def _add_fetch_arguments(add: Callable[..., object]) -> None:
     add("--since", metavar="TIME", help=f"traces that started at or after this: {_TIME_FORMS}")
     add("--until", metavar="TIME", help="traces that started before this (default: now)")
     add("--trace-id", dest="trace_ids", action="append", metavar="ID", help="this trace, not a window; repeatable")
-    add("--agent", metavar="ID", help="traces whose root is a run of this agent")
-    add("--workflow", metavar="ID", help="traces whose root is a run of this workflow")
-    add("--thread", metavar="ID", help="traces of this conversation")
-    add("--user", metavar="ID", help="traces of this user")
-    add("--resource", metavar="ID", help="traces of this memory resource")
-    add("--environment", metavar="NAME", help="traces from this environment")
-    add("--tag", dest="tags", action="append", metavar="TAG", help="traces with this tag; repeat it to require several")
+    for key, row in _FILTERS.items():
+        add(
+            row.flag,
+            dest=key,
+            action="append" if row.is_list else "store",
+            metavar="NAME",
+            help=f"traces {row.selects}",
+        )
     add("--settle", type=float, metavar="SECONDS", help=f"how long a trace must be quiet (default: {_DEFAULT_SETTLE})")
     add("--concurrency", type=int, metavar="N", help=f"traces to fetch at once (default: {_DEFAULT_CONCURRENCY})")
     add("--include-unfinished", action="store_true", help="keep running and suspended traces too")
