@@ -30,10 +30,11 @@ shows the whole path of one trace.
     14. HTTP                a path -> a response, through outages
     15. Mastra's routes     a window -> trace ids; a trace id -> its spans and rows
     16. Selection           a query -> the roots in its window
-    17. Fetch               a query -> each trace, or why it is not delivered
-    18. Folders of parts    traces -> files that Kitaru can take
-    19. The table           sessions -> the lines that `show` prints
-    20. Command line        arguments -> output and an exit status
+    17. Rows of many traces trace ids -> their metrics, scores and feedback, in few requests
+    18. Fetch               a query -> each trace, or why it is not delivered
+    19. Folders of parts    traces -> files that Kitaru can take
+    20. The table           sessions -> the lines that `show` prints
+    21. Command line        arguments -> output and an exit status
 
 Glossary:
 
@@ -81,12 +82,12 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import accumulate, chain, count, cycle, groupby, islice, pairwise, repeat
+from itertools import accumulate, chain, cycle, groupby, islice, pairwise, repeat
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -3331,6 +3332,7 @@ def _node_record(node: _Json) -> _Record:
 
 _SILENCE_SECONDS, _REQUEST_SECONDS = 30, 60
 _RETRY_DELAYS = (0.25, 0.5, 1, 2, 4)  # A request that fails while others succeed gets one more try for each.
+_TRANSIENT_STATUSES = (408, 500, 502, 503, 504, *range(520, 531))  # The last are Cloudflare's.
 _PATIENCE_SECONDS = 120  # How long an outage or a rate limit is waited out.
 _FIRST_PATIENCE_SECONDS = 3  # Until the server has answered once, as the address may simply be wrong.
 
@@ -3483,6 +3485,17 @@ class _Http:
         return max((date - self.now()).total_seconds(), 0) if date else None
 
 
+def _transient(response: _Response, answer: str) -> _Transient | None:
+    """Return the fault of an unusable response, if another try may mend it."""
+    if response.status == 429:
+        return _Transient(answer, response.retry_after or 0)
+    if response.status in _TRANSIENT_STATUSES:
+        return _Transient(answer, response.retry_after)
+    if response.status == 200 and response.body.lstrip()[:1] in (b"{", b""):
+        return _Transient(f"{answer} with JSON that is cut short or unreadable")
+    return None
+
+
 def _run_until(deadline: float, work: Callable[[], _T]) -> _T:
     """A socket's timeout covers neither a name's lookup nor headers that drip, so wait for a thread instead."""
     from concurrent.futures import Future, wait
@@ -3559,11 +3572,12 @@ _CONNECTION_HEADERS = {
     "MASTRA_API_TOKEN": ("Authorization", "Bearer "),
     "MASTRA_PROJECT_ID": ("X-Mastra-Project-Id", ""),
 }
-_TRANSIENT_STATUSES = (408, 500, 502, 503, 504)
 _NOT_SUPPORTED = r"(?i)does not support|observability.*not (available|support)"  # Core 1.51 says so with a 500.
 _PAGE_SIZE = 100  # The most that Mastra serves.
-_OLDEST_FIRST = {"field": "startedAt", "direction": "ASC"}
 _MOST_STALLED_PAGES = 3  # Empty, or the same as the one before.
+_MOST_PAGES = 1000  # Of one instant's spans, or of one trace's rows.
+_OPTIONAL_ROUTES = (*_ROW_KINDS, "branches")
+_SPAN_SCORES = "span scores"  # The route of a run's own scores, which every store has.
 _MILLISECOND = timedelta(milliseconds=1)  # The grain of Mastra's times.
 # Stores order a tie at random, so paging by offset shows some of its rows twice and others never. Which ones, changes
 # with the order and with where the pages divide, so after both directions come sizes that share no factor.
@@ -3580,13 +3594,25 @@ class _NoRoute(_Fault):
     """The server or its store has no such route."""
 
 
-class _NotMastra(_NoRoute):
+class _NotMastra(_Fault):
     """The same, in words that may also be a proxy's while Mastra restarts."""
 
     def __init__(self, answer: str) -> None:
         remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
         super().__init__(f"{answer} but is not Mastra's API; {remedy}")
         self.answer = answer
+
+
+class _Refused(_Fault):
+    """The server takes the request for a bad one, or the token may not make it."""
+
+    def __init__(self, answer: str) -> None:
+        super().__init__(f"{answer}; see the server's log")
+        self.answer = answer
+
+
+class _TooMany(_Fault):
+    """A listing has more rows than are worth reading."""
 
 
 class _Page(NamedTuple):
@@ -3596,9 +3622,9 @@ class _Page(NamedTuple):
 
 
 class _Listed(NamedTuple):
-    """A span that a listing shows, or the news that the spans which started at one instant could not all be listed."""
+    """A span or row that a listing shows, or the news that those of one instant could not all be listed."""
 
-    started: datetime
+    time: datetime
     row: _Json | None
     is_branch: bool = False  # It may lie at any depth.
 
@@ -3618,17 +3644,25 @@ def _iso(instant: datetime) -> str:
 class _Mastra:
     """Mastra's observability routes, at the connection's address and nowhere else."""
 
-    def __init__(self, connection: Mapping[str, str], deadline: float, announce: _Announce = lambda text: None) -> None:
+    def __init__(
+        self,
+        connection: Mapping[str, str],
+        skip: Iterable[str],
+        deadline: float,
+        announce: _Announce = lambda text: None,
+    ) -> None:
         self.http: Final = _Http(_base_address(connection), _headers(connection), deadline, announce)
         self.project: Final = connection.get("MASTRA_PROJECT_ID", "").strip()
         self._token = connection.get("MASTRA_API_TOKEN", "").strip()
         self._last_good_path = "/traces?page=0&perPage=1"
-        self._has_route: dict[str, bool] = {}
+        self._has_route = dict.fromkeys(skip, False)
+        if "scores" in self._has_route:
+            self._has_route[_SPAN_SCORES] = False
         self._route_lock = threading.Lock()
 
     def greet(self) -> None:
         """Make a first, small request, which sets the clock."""
-        self._page("/traces", "spans", _OLDEST_FIRST | _between(self.http.now(), self.http.now()), 0, size=1)
+        self._ask_for_nothing("traces")
 
     def trace(self, trace_id: str) -> _Json:
         trace = self._get(f"/traces/{quote(trace_id, safe='')}")
@@ -3636,69 +3670,102 @@ class _Mastra:
             raise _Fault("the server answered with something other than this full trace; check the id")
         return trace
 
-    def rows(self, kind: str, trace_id: str, filters: _Json) -> list[_Json] | None:
-        """Return a trace's metrics, scores or feedback, or None if the store has no such route."""
-        return self._if_routed(kind, lambda: self._all_rows(f"/{kind}", kind, {"traceId": trace_id} | filters))
+    def has_route(self, name: str) -> bool:
+        """Tell whether the store has one of the optional routes, and it is not skipped."""
+        return self._learn_route(name, lambda: self._check_access(name))
+
+    def rows(self, kind: str, filters: _Json) -> list[_Json]:
+        """Return the few metrics, scores or feedback rows that pass these filters."""
+        with self._access_to(kind):
+            return self._all_rows(f"/{kind}", kind, filters)
 
     def span_scores(self, trace_id: str, span_id: str) -> list[_Json]:
         route = f"/traces/{quote(trace_id, safe='')}/{quote(span_id, safe='')}/scores"
-        return self._if_routed("span scores", lambda: self._all_rows(route, "scores", {})) or []
+        is_there = self._learn_route(_SPAN_SCORES, lambda: self._page(route, "scores", {}, 0, size=1))
+        return self._all_rows(route, "scores", {}) if is_there else []
 
-    def roots(self, filters: _Json, since: datetime, until: datetime) -> Iterator[_Listed]:
-        return self._list_by_time("/traces", "spans", filters, since, until)
+    def newest(self, name: str, filters: _Json) -> list[_Json]:
+        """Return one page of roots or of branches."""
+        return self._page(f"/{name}", _list_key(name), filters, 0).rows
 
-    def branches(self, filters: _Json, since: datetime, until: datetime) -> Iterator[_Listed]:
-        """List runs at any depth, or nothing if the store cannot."""
-        listing = self._list_by_time("/branches", "branches", filters, since, until)
-        first = self._if_routed("branches", lambda: list(islice(listing, 1)))
-        if first is not None:
-            yield from (each._replace(is_branch=True) for each in chain(first, listing))
-
-    def _if_routed(self, route: str, read: Callable[[], _T]) -> _T | None:
-        """Let one request find out whether the store has a route, and never ask a store that lacks it again."""
-        if route not in self._has_route:
-            with self._route_lock:
-                if route not in self._has_route:
-                    try:
-                        result = read()
-                    except (_NoRoute, _NotFound):
-                        self._has_route[route] = False
-                        return None
-                    self._has_route[route] = True
-                    return result
-        return read() if self._has_route[route] else None
-
-    def _list_by_time(
-        self, route: str, key: str, filters: _Json, since: datetime, until: datetime
+    def by_time(
+        self, name: str, filters: _Json, since: datetime, until: datetime, most_rows: float = math.inf
     ) -> Iterator[_Listed]:
         """Page by time, oldest first, as offsets shift when retention deletes rows. A row may come more than once."""
         cursor = since.replace(microsecond=since.microsecond // 1000 * 1000)
-        while cursor < until:
-            pages = self._pages(route, key, filters | _OLDEST_FIRST | _between(cursor, until), _PAGE_SIZE)
-            page = next(page for page in pages if page.rows or not page.has_more)
-            served = [self._listed(row) for row in page.rows]
-            if page.has_more and served[0].started > served[-1].started:  # Newest first, so the rest would be skipped.
-                raise self._not_paging()
-            listed = sorted(served, key=attrgetter("started"))
-            yield from (each for each in listed if since <= each.started < until)  # Mastra includes both ends.
-            if not page.has_more:
-                return
-            if listed[-1].started < cursor:
-                raise self._not_paging()
-            if listed[-1].started > cursor:
-                cursor = listed[-1].started
-                continue
-            rows, is_whole = self._list_in_full(route, key, filters | _between(cursor, cursor), _SPAN_ORDERS)
-            yield from (each for each in map(self._listed, rows) if since <= each.started == cursor)
-            if not is_whole:
-                yield _Listed(cursor, None)
-            cursor += _MILLISECOND
+        with self._access_to(name):
+            while cursor < until:
+                listed, page = self._page_from(name, filters, cursor, until)
+                if page.has_more and (page.total or 0) > most_rows:
+                    raise _TooMany(f"/{name} has {page.total} rows")
+                yield from (each for each in listed if since <= each.time < until)  # Mastra includes both ends.
+                if not page.has_more:
+                    return
+                if listed[-1].time > cursor:
+                    cursor = listed[-1].time
+                else:
+                    yield from (each for each in self._tie(name, filters, cursor) if since <= each.time or not each.row)
+                    cursor += _MILLISECOND
 
-    def _listed(self, row: _Json) -> _Listed:
-        started = _zoned_time(row.get("startedAt"))
-        if not started or not _is_name(row.get("traceId")):
+    def _page_from(self, name: str, filters: _Json, cursor: datetime, until: datetime) -> tuple[list[_Listed], _Page]:
+        order = {"field": _time_field(name), "direction": "ASC"}
+        pages = self._pages(f"/{name}", _list_key(name), filters | order | _between(name, cursor, until), _PAGE_SIZE)
+        page = next(page for page in pages if page.rows or not page.has_more)
+        served = [self._listed(name, row) for row in page.rows]
+        listed = sorted(served, key=attrgetter("time"))
+        if page.has_more and (served[0].time > served[-1].time or listed[-1].time < cursor):
+            raise self._not_paging()  # It ignores the order or the range, so the rest would be skipped.
+        return listed, page
+
+    def _tie(self, name: str, filters: _Json, instant: datetime) -> Iterator[_Listed]:
+        """List what fills more than a page with one instant."""
+        orders = _DIRECTIONS if name in _ROW_KINDS else _SPAN_ORDERS
+        rows, is_whole = self._list_in_full(
+            f"/{name}", _list_key(name), filters | _between(name, instant, instant), orders
+        )
+        listed = (self._listed(name, row) for row in rows)
+        yield from (each for each in listed if each.time == instant)
+        if not is_whole:
+            yield _Listed(instant, None)
+
+    def _listed(self, name: str, row: _Json) -> _Listed:
+        instant = _zoned_time(row.get(_time_field(name)))
+        if not instant or not (name in _ROW_KINDS or _is_name(row.get("traceId"))):  # A row may belong to no trace.
             raise self._not_paging()
-        return _Listed(started, row)
+        return _Listed(instant, row, is_branch=name == "branches")
+
+    def _learn_route(self, name: str, ask: Callable[[], object]) -> bool:
+        """Let one request find out whether the store has a route, and keep to that answer."""
+        with self._route_lock:
+            if name not in self._has_route:
+                try:
+                    ask()
+                except (_NoRoute, _NotMastra):
+                    self._has_route[name] = False
+                else:
+                    self._has_route[name] = True
+            return self._has_route[name]
+
+    @contextmanager
+    def _access_to(self, name: str) -> Iterator[None]:
+        """Tell a refusal of one request from a refusal of its whole route."""
+        try:
+            yield
+        except _Refused:
+            if name in _OPTIONAL_ROUTES:
+                self._check_access(name)
+            raise
+
+    def _check_access(self, name: str) -> None:
+        try:
+            self._ask_for_nothing(name)
+        except _Refused as refusal:
+            remedy = f"use a token that may read it, or do without it: --skip {name} (the query key is skip)"
+            raise self.http.stop(_Stop(f"/{name} is refused: {refusal.answer}; {remedy}")) from None
+
+    def _ask_for_nothing(self, name: str) -> None:
+        now = self.http.now()
+        self._page(f"/{name}", _list_key(name), _between(name, now, now), 0, size=1)
 
     def _all_rows(self, route: str, key: str, filters: _Json) -> list[_Json]:
         page = self._page(route, key, filters, 0)
@@ -3728,7 +3795,7 @@ class _Mastra:
 
     def _pages(self, route: str, key: str, params: _Json, size: int) -> Iterator[_Page]:
         previous, stalled = None, 0
-        for number in count():
+        for number in range(_MOST_PAGES):
             page = self._page(route, key, params, number, size)
             yield page
             if not page.has_more:
@@ -3736,8 +3803,9 @@ class _Mastra:
             if not page.rows or page == previous:
                 stalled += 1
             if stalled >= _MOST_STALLED_PAGES:
-                raise self._not_paging()
+                break
             previous = page
+        raise self._not_paging()
 
     def _page(self, route: str, key: str, params: _Json, number: int, size: int = _PAGE_SIZE) -> _Page:
         listing = self._get(f"{route}?{urlencode(params | {'page': number, 'perPage': size})}")
@@ -3756,15 +3824,21 @@ class _Mastra:
     def _get(self, path: str) -> _Json:
         """Return a route's JSON. Raise `_Fault` if this request failed, and `_Stop` if every one would."""
 
-        def attempt() -> _Json:
-            try:
-                return self._try(path)
-            except _NotMastra as fault:
-                if self.http.confirm(self._still_answers):
-                    raise
-                raise _Transient(fault.answer) from None
+        return self.http.persist(lambda: self._try_twice(path), self._still_answers)
 
-        return self.http.persist(attempt, self._still_answers)
+    def _try_twice(self, path: str) -> _Json:
+        """A proxy may answer in Mastra's place for a moment. So believe such an answer only when it comes again."""
+        with suppress(_NotMastra, _Refused):
+            return self._try_while_up(path)
+        return self._try_while_up(path)
+
+    def _try_while_up(self, path: str) -> _Json:
+        try:
+            return self._try(path)
+        except _NotMastra as fault:
+            if self.http.confirm(self._still_answers):
+                raise
+            raise _Transient(fault.answer) from None
 
     def _still_answers(self) -> bool:
         """Tell an outage from a fault of one trace, by repeating the last request that worked."""
@@ -3791,25 +3865,19 @@ class _Mastra:
         if status == 401 or (status == 403 and not self.http.has_answered):
             remedy = "set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)"
             return self.http.stop(_BadConnection(f"{answer}; {remedy}"))
-        if status == 501 or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
+        if (status == 501 and _at(value, "error")) or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
             return self._or_bad_connection(_NoRoute(f"{answer}; give Mastra a storage that supports observability"))
-        if status == 429:
-            return _Transient(answer, response.retry_after or 0)
-        if status in _TRANSIENT_STATUSES:
-            return _Transient(answer, response.retry_after)
-        if status == 200 and response.body.lstrip()[:1] in (b"{", b""):
-            return _Transient(f"{answer} with JSON that is cut short or unreadable")
-        is_mastras_error = _at(value, "error") or _at(value, "code")  # A gateway's own has only a message.
-        if status == 404 and is_mastras_error and path.startswith("/traces/"):
-            return _NotFound(
-                f"{answer}; check the id and Mastra's retention, or wait a few seconds if the trace is new"
-            )
-        if status in (200, 404):
-            return self._or_bad_connection(_NotMastra(answer))
+        if transient := _transient(response, answer):
+            return transient
+        is_for_trace = path.startswith("/traces/")
+        if status == 404 and is_for_trace and f"'{unquote(path.removeprefix('/traces/'))}'" in said:  # Mastra's words.
+            return _NotFound(f"{answer}; check the id and Mastra's retention, or wait a few seconds if it is new")
+        if status in (200, 404, 501):
+            return _NotMastra(answer) if is_for_trace and said else self._or_bad_connection(_NotMastra(answer))
         if 300 <= status < 400:
             problem = f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address"
             return self._or_bad_connection(_Fault(problem))
-        return _Fault(f"{answer}; see the server's log")
+        return _Refused(answer) if status in (400, 403) else _Fault(f"{answer}; see the server's log")
 
     def _or_bad_connection(self, fault: _Fault) -> Exception:
         """Only once the server has answered does a fault of one request say nothing about the others."""
@@ -3841,8 +3909,17 @@ def _headers(connection: Mapping[str, str]) -> dict[str, str]:
     return headers
 
 
-def _between(start: datetime, end: datetime) -> _Json:
-    return {"startedAt": json.dumps({"start": start.isoformat(), "end": end.isoformat()})}
+def _list_key(name: str) -> str:
+    return "spans" if name == "traces" else name
+
+
+def _time_field(name: str) -> str:
+    return "timestamp" if name in _ROW_KINDS else "startedAt"
+
+
+def _between(name: str, start: datetime, end: datetime | None = None) -> _Json:
+    bounds = {"start": start.isoformat()} | ({"end": end.isoformat()} if end else {})
+    return {_time_field(name): json.dumps(bounds)}
 
 
 def _listing_identity(row: _Json) -> str:
@@ -3856,6 +3933,8 @@ def _listing_identity(row: _Json) -> str:
 _DEFAULT_CONCURRENCY, _MAX_CONCURRENCY = 4, 64
 _DEFAULT_SETTLE, _MAX_SETTLE = 60, 86_400
 _CLOCK_SLACK = timedelta(seconds=2)  # How much longer than `settle` a wait may be, for clocks that differ.
+_MOST_AHEAD = timedelta(days=1)  # A time that is further ahead of the server's clock is wrong.
+_CHECK_CLOCKS = "check the clocks of Mastra and its store (on ClickHouse 26.8 and later, use ClickhouseStoreVNext)"
 _AGO_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
 _SIDE_WORK = ("scorer_run", "scorer", _PROCESSOR, *_PROCESSOR_ENTITIES)  # As the type of a root or of its entity.
 
@@ -3903,6 +3982,10 @@ _QUERY_CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
         for key, row in _FILTERS.items()
     },
     "concurrency": (lambda value: type(value) is int and 1 <= value <= _MAX_CONCURRENCY, f"1 to {_MAX_CONCURRENCY}"),
+    "skip": (
+        lambda value: type(value) is list and all(route in _OPTIONAL_ROUTES for route in value),
+        f"a list of some of {', '.join(_OPTIONAL_ROUTES)}",
+    ),
     "include_unfinished": (lambda value: type(value) is bool, "true or false"),
     "settle": (lambda value: type(value) in _NUMBER and 0 <= value <= _MAX_SETTLE, f"0 to {_MAX_SETTLE} seconds"),
 }
@@ -3916,6 +3999,7 @@ class _Query(NamedTuple):
     concurrency: int
     include_unfinished: bool
     settle: timedelta
+    skip: list[str]
 
 
 class _Wanted(NamedTuple):
@@ -3939,16 +4023,10 @@ class _Reached(NamedTuple):
 
 
 class _Unlisted(NamedTuple):
-    """More traces started at one instant than could be listed."""
+    """Some roots may be missing from the listing."""
 
-    instant: datetime
-
-    @property
-    def error(self) -> str:
-        return (
-            f"more traces started at {_iso(self.instant)} than Mastra lists reliably, so some may be missing; "
-            "fetch that instant again with narrower filters, or fetch them by id"
-        )
+    instant: datetime  # When they started.
+    error: str
 
 
 class _Window(NamedTuple):
@@ -3967,7 +4045,7 @@ def _check_query(given: Mapping[str, Any]) -> _Query:
         is_valid, expected = _QUERY_CHECKS[key]
         if not is_valid(value):
             raise InvalidImport(f"{key} cannot be {_quote(value)}; give {expected}")
-    selectors = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished", "settle"})
+    selectors = sorted(query.keys() - {"trace_ids", "concurrency", "include_unfinished", "settle", "skip"})
     if "trace_ids" in query and selectors:
         raise InvalidImport(f"trace ids select exact traces, so leave out {' and '.join(selectors)}")
     if "trace_ids" not in query and "since" not in query:
@@ -3985,6 +4063,7 @@ def _check_query(given: Mapping[str, Any]) -> _Query:
         concurrency=query.get("concurrency", _DEFAULT_CONCURRENCY),
         include_unfinished=query.get("include_unfinished", False),
         settle=timedelta(seconds=query.get("settle", _DEFAULT_SETTLE)),
+        skip=query.get("skip", []),
     )
 
 
@@ -4015,23 +4094,26 @@ def _open_window(query: _Query, mastra: _Mastra) -> _Window:
 
 def _list_window(window: _Window, query: _Query, mastra: _Mastra) -> _Listing:
     """List the roots that started in a window, oldest first. Whatever ends the listing, it says how far it came."""
-    side_traces, ties, reached = set(), set(), window.since
+    side_traces, ties, reached, is_empty = set(), set(), window.since, True
     try:
         for listed in _settled_rows(window, query, mastra):
+            reached = listed.instant if isinstance(listed, _Reached) else listed.time
             if isinstance(listed, _Reached):
-                reached = listed.instant
                 continue
-            reached, row = listed.started, listed.row
-            if row is None:
+            if (row := listed.row) is None:
                 if reached not in ties:
-                    yield _Unlisted(reached)
+                    yield _Unlisted(reached, _about_tie(reached))
                 ties.add(reached)
-            elif row.get("spanType") in _SIDE_WORK or row.get("entityType") in _SIDE_WORK:
+            elif _is_side_work(row):
                 side_traces.add(row["traceId"])
-            elif not listed.is_branch:
+            elif not listed.is_branch or not row.get("parentSpanId"):
+                is_empty = False
                 yield _Wanted(row["traceId"], reached)
             elif row["traceId"] not in side_traces:
+                is_empty = False
                 yield _Wanted(row["traceId"], reached, only_if_root=str(row.get("spanId")))
+        if is_empty:
+            yield from _roots_in_future(query.filters, mastra)
     except (_Fault, _Stop) as error:
         yield _Reached(reached)
         raise error if isinstance(error, _Stop) else _Stop(f"the trace list failed: {error}") from None
@@ -4050,18 +4132,41 @@ def _settled_rows(window: _Window, query: _Query, mastra: _Mastra) -> Iterator[_
 
 
 def _root_rows(filters: _Json, since: datetime, until: datetime, mastra: _Mastra) -> Iterator[_Listed]:
-    """Core 1.51 never lists a root under an outside parent, but `/branches` shows it."""
-    listings = [mastra.roots(filters, since, until)]
+    """Core 1.51 lists no root under an outside parent, and Postgres vNext only a trace's last. `/branches` has all."""
+    listings = [mastra.by_time("traces", filters, since, until)]
     for span_type in _RUNS:
-        if filters.get("spanType", span_type) == span_type:
-            listings.append(filter(_may_be_root, mastra.branches(filters | {"spanType": span_type}, since, until)))
-    yield from heapq.merge(*listings, key=attrgetter("started"))
+        if filters.get("spanType", span_type) == span_type and mastra.has_route("branches"):
+            branches = mastra.by_time("branches", filters | {"spanType": span_type}, since, until)
+            listings.append(filter(_may_be_root, branches))
+    yield from heapq.merge(*listings, key=attrgetter("time"))
 
 
 def _may_be_root(branch: _Listed) -> bool:
-    """The trace list has the runs without a parent. One that names its parent's entity is nested."""
-    row = branch.row
-    return row is None or bool(row.get("parentSpanId") and not row.get("parentEntityType"))
+    """A run that names its parent's entity is nested."""
+    return not (branch.row and branch.row.get("parentSpanId") and branch.row.get("parentEntityType"))
+
+
+def _is_side_work(root: _Json) -> bool:
+    is_experiment = root.get("experimentId") is not None
+    return is_experiment or root.get("spanType") in _SIDE_WORK or root.get("entityType") in _SIDE_WORK
+
+
+def _about_tie(instant: datetime) -> str:
+    return (
+        f"more traces started at {_iso(instant)} than Mastra lists reliably, so some may be missing; "
+        "fetch that instant again with narrower filters, or fetch them by id"
+    )
+
+
+def _roots_in_future(filters: _Json, mastra: _Mastra) -> Iterator[_Unlisted]:
+    """Name a root that no window lists, which may be why nothing matches."""
+    earliest = mastra.http.now() + _MOST_AHEAD
+    for row in mastra.newest("traces", filters | _between("traces", earliest))[:1]:
+        if (started := _zoned_time(row.get("startedAt"))) and started >= earliest:
+            problem = (
+                f"no trace matches, but trace {_quote(row.get('traceId'))} starts in the future, at {_iso(started)}"
+            )
+            yield _Unlisted(started, f"{problem}; {_CHECK_CLOCKS}")
 
 
 def _wait_to_settle(due: datetime, query: _Query, mastra: _Mastra) -> None:
@@ -4071,7 +4176,110 @@ def _wait_to_settle(due: datetime, query: _Query, mastra: _Mastra) -> None:
         mastra.http.wait(seconds + _MILLISECOND.total_seconds())
 
 
-# ---- 17. Fetch -------------------------------------------------------------------------------------------------------
+# ---- 17. Rows of many traces -----------------------------------------------------------------------------------------
+# One request for each trace and kind of row would take most of a fetch's time. So metrics are asked for by many ids
+# where the server can do that, and rows are otherwise listed by time. Where such a listing would hold more of other
+# traces' rows than it saves, or fails, each trace asks for its own after all.
+
+_ROW_FILTERS: dict[str, _Json] = {"metrics": {"name": json.dumps(_TOTAL_METRICS)}, "scores": {}, "feedback": {}}
+_ROW_MARGIN = timedelta(hours=1)  # Around a trace's times, as whoever writes a row stamps it by their own clock.
+_EARLIEST_ROW = datetime(2000, 1, 1, tzinfo=UTC)
+_LEAST_ROW_DELAY = timedelta(seconds=10)  # Mastra stores rows in batches, up to 5 s after their time.
+_ROWS_WORTH_A_REQUEST = 50
+_FEWEST_TO_SHARE = 3
+_LONGEST_ID_LIST = 6000  # In a URL. Many proxies take 8 KB.
+
+_RowsByTrace = dict[str, dict[str, _Json]]  # Each trace's rows, by their identity.
+
+
+class _Extent(NamedTuple):
+    """A trace, and the times of its first and last span."""
+
+    trace_id: str
+    started: datetime
+    last_active: datetime
+
+    @property
+    def earliest_row(self) -> datetime:
+        return max(self.started, _EARLIEST_ROW) - _ROW_MARGIN
+
+
+def _rows_by_time(
+    mastra: _Mastra, kind: str, since: datetime, until: datetime, filters: _Json | None = None, most: float = math.inf
+) -> Iterator[tuple[str, _Json]]:
+    """Yield the rows that were written in a stretch of time, cut down, each with its trace's id."""
+    for instant, row, _ in mastra.by_time(kind, _ROW_FILTERS[kind] | (filters or {}), since, until, most):
+        if row is None:
+            raise _Fault(f"more {kind} rows were written at {_iso(instant)} than Mastra lists reliably")
+        if type(row.get("traceId")) is str:
+            yield row["traceId"], _cut_row(kind, row)
+
+
+def _own_rows(mastra: _Mastra, kind: str, trace: _Extent) -> list[_Json]:
+    filters = _ROW_FILTERS[kind] | {"traceId": trace.trace_id}
+    if kind == "metrics":  # Postgres vNext searches them by time.
+        filters |= _between(kind, trace.earliest_row)
+    return _cut_rows(kind, mastra.rows(kind, filters), trace.trace_id)
+
+
+def _cut_rows(kind: str, rows: list[_Json], trace_id: str) -> list[_Json]:
+    return [_cut_row(kind, row) for row in rows if row.get("traceId") in (None, trace_id)]
+
+
+class _SharedRows:
+    """Gets one kind of rows for one batch of traces after another."""
+
+    def __init__(self, mastra: _Mastra, kind: str, settle: timedelta) -> None:
+        self._mastra, self._kind, self._delay = mastra, kind, max(settle, _LEAST_ROW_DELAY)
+        self._takes_ids = kind == "metrics"  # Until an answer shows that the server ignores them, as core 1.51 does.
+        self._allowance = 0  # How many rows may still be listed, for the requests that this saves or would have saved.
+        self._rows: _RowsByTrace = defaultdict(dict)  # All that were written in `_stretch`, until they are taken.
+        self._stretch: tuple[datetime, datetime] | None = None
+
+    def take(self, traces: list[_Extent]) -> dict[str, list[_Json]] | None:
+        """Return each trace's rows, or None if each had better ask for its own."""
+        self._allowance += _ROWS_WORTH_A_REQUEST * len(traces)
+        if len(traces) < _FEWEST_TO_SHARE and not self._stretch:
+            return None
+        since, until = min(trace.earliest_row for trace in traces), self._mastra.http.now() + _MOST_AHEAD
+        try:
+            rows = self._list_by_ids(traces, since, until) if self._takes_ids else None
+            if rows is None:
+                if self._kind == "metrics":  # Unlike scores and feedback, they are written as their span ends.
+                    until = max(since, *(trace.last_active for trace in traces)) + _ROW_MARGIN
+                self._list_by_time(since, until)
+                rows = self._rows
+        except _Fault:
+            return None
+        return {trace.trace_id: list(rows.pop(trace.trace_id, {}).values()) for trace in traces}
+
+    def _list_by_ids(self, traces: list[_Extent], since: datetime, until: datetime) -> _RowsByTrace | None:
+        rows: _RowsByTrace = {trace.trace_id: {} for trace in traces}
+        filters = {"traceIds": json.dumps(list(rows), separators=(",", ":"))}
+        if len(urlencode(filters)) > _LONGEST_ID_LIST:
+            return None
+        for trace_id, row in _rows_by_time(self._mastra, self._kind, since, until, filters):
+            if trace_id not in rows:
+                self._takes_ids = False
+                return None
+            rows[trace_id][_row_identity(self._kind, row)] = row
+        return rows
+
+    def _list_by_time(self, since: datetime, until: datetime) -> None:
+        """Make the stretch hold these times. It ends where rows may still be on their way, to list those again."""
+        stored_until = min(until, self._mastra.http.now() - self._delay)
+        if not self._stretch or until < self._stretch[0] or self._stretch[1] < since:
+            self._rows.clear()
+            self._stretch = None
+        start, end = self._stretch or (since, since)
+        for gap in ((since, start), (end, until)):
+            for trace_id, row in _rows_by_time(self._mastra, self._kind, *gap, most=self._allowance):
+                self._rows[trace_id][_row_identity(self._kind, row)] = row
+                self._allowance -= 1
+        self._stretch = min(since, start), max(end, stored_until)
+
+
+# ---- 18. Fetch -------------------------------------------------------------------------------------------------------
 # A fetch is one stream of outcomes, in the order of the listing. How far it has come travels in that stream too, so
 # whoever has dealt with the outcomes before a `_Covered` may rely on it.
 
@@ -4079,11 +4287,25 @@ _OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one
 _MOST_FAILURES_IN_A_ROW = 20  # Past this no others arrive, so it is an outage.
 _SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
 _ABANDONED_AFTER = timedelta(days=30)
+_BATCH_TRACES, _BATCH_BYTES, _BATCH_SECONDS = (
+    50,
+    16 * _MIB,
+    2,
+)  # How many traces wait to share their rows, and how long.
 
 
 class _Delivered(NamedTuple):
     wanted: _Wanted
     payload: bytes
+
+
+class _WithoutRows(NamedTuple):
+    """A trace that is delivered once it has its rows."""
+
+    wanted: _Wanted
+    payload: bytes
+    extent: _Extent
+    kinds: list[str]  # Of the rows that it may have.
 
 
 class _Waiting(NamedTuple):
@@ -4130,7 +4352,10 @@ class _Covered(NamedTuple):
 
 
 _Answer = _Delivered | _Waiting | _Failed | _Nested  # What became of one wanted trace.
+_Event = _Answer | _Unsettled | _Unlisted | _Reached  # What passes from one stage of a fetch to the next.
 _Outcome = _Answer | _Unlisted | _Covered | _Stopped
+if TYPE_CHECKING:
+    _Job = Future[_Event | _WithoutRows] | _Unlisted | _Reached
 
 
 class _Progress(NamedTuple):
@@ -4153,7 +4378,8 @@ def fetch(query: Mapping[str, Any]) -> Iterator[bytes]:
     `InvalidImport` is raised for a bad query or connection, before any payload.
     """
     general, waiting, failed = [], [], []
-    for outcome in _Fetch(_check_query(query), _Mastra(os.environ, _task_deadline())).outcomes():
+    checked = _check_query(query)
+    for outcome in _Fetch(checked, _Mastra(os.environ, checked.skip, _task_deadline())).outcomes():
         if isinstance(outcome, _Delivered):
             yield outcome.payload
         elif isinstance(outcome, _Waiting):
@@ -4198,6 +4424,7 @@ class _Fetch:
     ) -> None:
         self._query, self._mastra, self._http = query, mastra, mastra.http
         self._is_known, self._takes_abandoned = is_known, takes_abandoned
+        self._shared_rows = {kind: _SharedRows(mastra, kind, query.settle) for kind in _ROW_KINDS}
         by_id = chain(remembered, map(_Wanted, query.trace_ids or ()))
         self._by_id = list(dict.fromkeys(each for each in by_id if not is_known(each)))
 
@@ -4262,22 +4489,21 @@ class _Fetch:
             _wait_to_settle(max(each.due for each in unsettled), self._query, self._mastra)
             listing = chain([each.wanted for each in unsettled], held_back)
 
-    def _take_all(self, listing: _Listing, may_wait: bool) -> Iterator[_Answer | _Unsettled | _Unlisted | _Reached]:
+    def _take_all(self, listing: _Listing, may_wait: bool) -> Iterator[_Event]:
         """Yield results in the order of the listing, and never far ahead of the consumer."""
         with _threads(self._query.concurrency) as pool:
 
-            def start(listed: _Wanted | _Unlisted | _Reached) -> Future[_Answer | _Unsettled] | None:
-                return pool.submit(self._take, listed, may_wait) if isinstance(listed, _Wanted) else None
-
-            for listed, job in _read_ahead(((each, start(each)) for each in listing), 2 * self._query.concurrency):
+            def start(listed: _Wanted | _Unlisted | _Reached) -> list[_Job]:
                 if not isinstance(listed, _Wanted):
-                    yield listed
-                elif listed.started:
-                    yield _Reached(listed.started)
-                if job:
-                    yield job.result()
+                    return [listed]
+                job = pool.submit(self._take, listed, may_wait)
+                return [_Reached(listed.started), job] if listed.started else [job]
 
-    def _take(self, wanted: _Wanted, may_wait: bool) -> _Answer | _Unsettled:
+            jobs = chain.from_iterable(_read_ahead(map(start, listing), 2 * self._query.concurrency))
+            for batch in _batches(jobs):
+                yield from self._with_rows(batch, pool)
+
+    def _take(self, wanted: _Wanted, may_wait: bool) -> _Event | _WithoutRows:
         """Fetch one trace, in a thread of the pool."""
         try:
             asked_at = time.monotonic()
@@ -4287,12 +4513,41 @@ class _Fetch:
             progress = _progress(trace)
             if wanted.only_if_root and wanted.only_if_root not in progress.root_ids:
                 return _Nested(wanted)
+            if progress.last_active > as_of + _MOST_AHEAD:
+                raise _Fault(f"it holds a time in the future, {_iso(progress.last_active)}; {_CHECK_CLOCKS}")
             if held_back := self._hold_back(wanted, progress, as_of, may_wait):
                 return held_back
-            trace |= _fetch_rows(self._mastra, wanted.trace_id, progress)
+            kinds = [kind for kind in _row_kinds(progress) if self._mastra.has_route(kind)]
+            if "scores" not in kinds and (scores := _scores_of_runs(self._mastra, wanted.trace_id, progress)):
+                trace["scores"] = scores
         except _Fault as fault:
             return _Failed(wanted, fault.with_traceback(None))  # Or it would keep the trace in memory.
-        return _Delivered(wanted, json.dumps(trace, separators=(",", ":")).encode())
+        if not kinds:
+            return _Delivered(wanted, _compact(trace))
+        return _WithoutRows(
+            wanted, _compact(trace), _Extent(wanted.trace_id, progress.started, progress.last_active), kinds
+        )
+
+    def _with_rows(self, batch: list[_Event | _WithoutRows], pool: ThreadPoolExecutor) -> Iterator[_Event]:
+        traces = [event for event in batch if isinstance(event, _WithoutRows)]
+        shared = {}
+        for kind, source in self._shared_rows.items():
+            if extents := [trace.extent for trace in traces if kind in trace.kinds]:
+                shared[kind] = source.take(extents)
+        run = pool.map if None in shared.values() else map
+        completed = run(self._complete, traces, repeat(shared))
+        yield from (next(completed) if isinstance(event, _WithoutRows) else event for event in batch)
+
+    def _complete(self, trace: _WithoutRows, shared: dict[str, dict[str, list[_Json]] | None]) -> _Delivered | _Failed:
+        found = {}
+        try:
+            for kind in trace.kinds:
+                rows = shared[kind]
+                found[kind] = rows[trace.extent.trace_id] if rows else _own_rows(self._mastra, kind, trace.extent)
+        except _Fault as fault:
+            return _Failed(trace.wanted, fault.with_traceback(None))
+        entries = [b",%s:%s" % (_compact(kind), _compact(rows)) for kind, rows in found.items() if rows]
+        return _Delivered(trace.wanted, b"".join([trace.payload.removesuffix(b"}"), *entries, b"}"]))
 
     def _hold_back(
         self, wanted: _Wanted, progress: _Progress, now: datetime, may_wait: bool
@@ -4313,6 +4568,37 @@ class _Fetch:
         if self._query.include_unfinished or (self._takes_abandoned and quiet_for >= _ABANDONED_AFTER):
             return None
         return _Waiting(wanted, wanted.started or progress.started, state)
+
+
+def _batches(jobs: Iterator[_Job]) -> Iterator[list[_Event | _WithoutRows]]:
+    """Gather results in their order, from one that lacks its rows until there are enough or the next one is slow."""
+    from concurrent.futures import Future, wait
+
+    batch: list[_Event | _WithoutRows] = []
+    sizes: list[int] = []  # Of the traces in it that lack their rows.
+    due = 0.0
+    try:
+        for job in jobs:
+            if batch and isinstance(job, Future) and not wait([job], max(due - time.monotonic(), 0)).done:
+                yield batch
+                batch, sizes = [], []
+            if not batch:
+                due = time.monotonic() + _BATCH_SECONDS
+            result = job.result() if isinstance(job, Future) else job
+            batch.append(result)
+            if isinstance(result, _WithoutRows):
+                sizes.append(len(result.payload))
+            if not sizes or len(sizes) >= _BATCH_TRACES or sum(sizes) >= _BATCH_BYTES:
+                yield batch
+                batch, sizes = [], []
+    except _Stop:
+        yield batch
+        raise
+    yield batch
+
+
+def _compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _unless_all_fail(events: Iterator[_T]) -> Iterator[_T]:
@@ -4350,40 +4636,45 @@ def _progress(trace: _Json) -> _Progress:
     raw_spans = trace["spans"]
     times = [_zoned_time(span.get(field)) for span in raw_spans for field in ("startedAt", "endedAt")]
     known_times = [instant for instant in times if instant] or [_FIRST_INSTANT]
-    progress = _Progress(started=min(known_times), last_active=max(known_times))
+    started, last_active = min(known_times), max(known_times)
     try:
         spans = _read_spans(_CleanTrace(trace["traceId"], raw_spans, [()] * len(raw_spans), {}, []))
         trees = _build_trees(spans, trace["traceId"], reattach=True)
     except _NoRoot:
-        return progress._replace(unfinished="a fragment of a run that is not stored yet")
+        return _Progress(started, last_active, unfinished="a fragment of a run that is not stored yet")
     except _Fault:  # No wait would mend it, and `parse` reports it.
-        parents = {str(span.get("spanId")): str(span.get("parentSpanId")) for span in raw_spans}
-        return progress._replace(root_ids=[span_id for span_id, parent in parents.items() if parent not in parents])
-    unfinished = None
-    for tree in trees:
-        last = tree.segments[-1]
-        if _find_statuses(tree).of(last) == _IN_PROGRESS:
-            unfinished = "running" if last.is_open else "suspended"
-    # Some stores keep only ended spans. There, an open span shows as a missing parent.
-    lacks_span = any(tree.reattached or tree.root.type == _GENERATION for tree in trees)
-    has_open_span = lacks_span or any(span.is_open for span in spans.values())
-    root_ids = [tree.root.id for tree in trees]
-    return progress._replace(unfinished=unfinished, has_open_span=has_open_span, root_ids=root_ids, trees=trees)
+        return _Progress(started, last_active, root_ids=_ids_of_tops(raw_spans))
+    unfinished = next(filter(None, map(_unfinished_state, trees)), None)
+    has_open_span = any(map(_has_open_span, trees))
+    return _Progress(started, last_active, unfinished, has_open_span, [tree.root.id for tree in trees], trees)
 
 
-def _fetch_rows(mastra: _Mastra, trace_id: str, progress: _Progress) -> dict[str, list[_Json]]:
-    metrics = None
-    if any(map(_may_be_priced_in_metrics, (span for tree in progress.trees for span in tree.work))):
-        # Postgres vNext searches by time. The margin is for clocks that differ.
-        since = json.dumps({"start": _iso(max(progress.started, datetime(2000, 1, 1, tzinfo=UTC)) - timedelta(days=1))})
-        metrics = mastra.rows("metrics", trace_id, {"name": json.dumps(_TOTAL_METRICS), "timestamp": since})
-    scores = mastra.rows("scores", trace_id, {})
-    if scores is None:
-        segments = [segment for tree in progress.trees for segment in tree.segments]
-        scores = [row for segment in segments for row in mastra.span_scores(trace_id, segment.id)]
-    found = {"metrics": metrics, "scores": scores, "feedback": mastra.rows("feedback", trace_id, {})}
-    own = {kind: [row for row in rows or () if row.get("traceId") in (None, trace_id)] for kind, rows in found.items()}
-    return {kind: [_cut_row(kind, row) for row in rows] for kind, rows in own.items() if rows}
+def _ids_of_tops(raw_spans: list[_Json]) -> list[str]:
+    parents = {str(span.get("spanId")): str(span.get("parentSpanId")) for span in raw_spans}
+    return [span_id for span_id, parent in parents.items() if parent not in parents]
+
+
+def _unfinished_state(tree: _Tree) -> str | None:
+    last = tree.segments[-1]
+    if _find_statuses(tree).of(last) != _IN_PROGRESS:
+        return None
+    return "running" if last.is_open else "suspended"
+
+
+def _has_open_span(tree: _Tree) -> bool:
+    """Some stores keep only ended spans. There, an open span shows as a missing parent."""
+    return bool(tree.reattached) or tree.root.type == _GENERATION or any(span.is_open for span in tree.spans)
+
+
+def _row_kinds(progress: _Progress) -> Sequence[str]:
+    if any(_may_be_priced_in_metrics(span) for tree in progress.trees for span in tree.work):
+        return _ROW_KINDS
+    return "scores", "feedback"
+
+
+def _scores_of_runs(mastra: _Mastra, trace_id: str, progress: _Progress) -> list[_Json]:
+    segments = [segment for tree in progress.trees for segment in tree.segments]
+    return _cut_rows("scores", [row for each in segments for row in mastra.span_scores(trace_id, each.id)], trace_id)
 
 
 def _may_be_priced_in_metrics(span: _Span) -> bool:
@@ -4391,7 +4682,7 @@ def _may_be_priced_in_metrics(span: _Span) -> bool:
     return "internalUsage" in span.attributes or (span.type in (_GENERATION, _CLASSIFIER) and not has_own_cost)
 
 
-# ---- 18. Folders of parts --------------------------------------------------------------------------------------------
+# ---- 19. Folders of parts --------------------------------------------------------------------------------------------
 
 _UPLOAD_LIMIT_BYTES = 100 * _MIB
 # A part of this size takes a worker a minute or so, well within Kitaru's 600 s even beside other parts.
@@ -4594,7 +4885,7 @@ def _locked_folder(path: Path) -> Iterator[_Folder]:
         yield _Folder(path)
 
 
-# ---- 19. The table ---------------------------------------------------------------------------------------------------
+# ---- 20. The table ---------------------------------------------------------------------------------------------------
 
 _COLUMNS = ("START (UTC)", "TRACE", "NAME", "STATUS", "TOKENS", "COST", "REPLAY", "QUESTION OR ERROR")
 _DISPENSABLE_COLUMNS = (
@@ -4740,7 +5031,7 @@ def _summary(rows: list[_TableRow]) -> Iterator[str]:
         yield f"{verdict} for {sessions}: {reason}"
 
 
-# ---- 20. Command line ------------------------------------------------------------------------------------------------
+# ---- 21. Command line ------------------------------------------------------------------------------------------------
 
 _PROGRESS_SECONDS = 0.5
 _NO_MATCH = "no trace matches; check the window and the filters, and that Mastra stores its traces"
@@ -4870,7 +5161,7 @@ def _fetch_command(args: Namespace, console: _Console) -> None:
     flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
     query = _check_query({key: getattr(args, key) for key in _QUERY_CHECKS})
     connection = os.environ | {name: value for name, value in flags.items() if value is not None}
-    mastra = _Mastra(connection, math.inf, console.announce)
+    mastra = _Mastra(connection, query.skip, math.inf, console.announce)
     if args.out is not None:
         _fetch_into_folder(args, query, mastra, console)
         return
@@ -4988,6 +5279,12 @@ def _add_fetch_arguments(add: Callable[..., object]) -> None:
         )
     add("--settle", type=float, metavar="SECONDS", help=f"how long a trace must be quiet (default: {_DEFAULT_SETTLE})")
     add("--concurrency", type=int, metavar="N", help=f"traces to fetch at once (default: {_DEFAULT_CONCURRENCY})")
+    add(
+        "--skip",
+        action="append",
+        choices=_OPTIONAL_ROUTES,
+        help="do without a route that the server refuses; repeatable",
+    )
     add("--include-unfinished", action="store_true", help="keep running and suspended traces too")
     add("--out", metavar="DIR", help="keep a folder of parts, fetch only what it lacks, and print the new parts")
     _add_part_arguments(add)
