@@ -86,7 +86,7 @@ from itertools import accumulate, chain, cycle, groupby, islice, pairwise, repea
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TextIO, TypeVar
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 if TYPE_CHECKING:
@@ -4689,7 +4689,7 @@ _UPLOAD_LIMIT_BYTES = 100 * _MIB
 _PART_TRACES, _PART_MIB = 1000, 50
 _PART_NAME = re.compile(r"part-(\d{1,9})\.")
 _NOTES_FOLDER = ".fetch"
-_NEW_STATE: _Json = {"source": {}, "pending": [], "nested": []}
+_NEW_STATE: _Json = {"source": {}, "pending": [], "nested": [], "covered": []}
 _TOO_LARGE = _Fault("it is larger than the 100 MiB that Kitaru lets you upload; import it through a connection")
 _LINE_BREAKS_TO_TABS = bytes.maketrans(b"\r\n", b"\t\t")  # Like a line break, a tab is valid only outside strings.
 
@@ -4735,7 +4735,9 @@ def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
 class _PartWriter:
     """Divides traces among part-0001.jsonl and the rest."""
 
-    def __init__(self, folder: Path, max_traces: int, max_mib: int) -> None:
+    def __init__(self, folder: Path, max_traces: int | None, max_mib: int | None) -> None:
+        max_traces = _PART_TRACES if max_traces is None else max_traces
+        max_mib = _PART_MIB if max_mib is None else max_mib
         if max_traces < 1 or not 1 <= max_mib * _MIB <= _UPLOAD_LIMIT_BYTES:
             raise InvalidImport("--max-traces must be at least 1, and --max-mib from 1 to 100")
         self._folder, self._max_traces, self._max_bytes = folder, max_traces, max_mib * _MIB
@@ -4770,28 +4772,55 @@ class _PartWriter:
 class _Folder:
     """What a folder that `fetch` keeps knows of itself. The notes lie in `.fetch`, beside the parts:
 
-    part-0001.json  The trace ids in part-0001.jsonl, which is decoded only if this is missing.
+    part-0001.json  The size of part-0001.jsonl and its trace ids. The part is decoded only if this lacks either.
     state.json      What `_load` reads.
     lock            Locked while a fetch runs.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._notes = path, path / _NOTES_FOLDER
-        self.held: Final = set(chain.from_iterable(map(self._trace_ids, _parts_in(path))))
-        self.covered: _Covered | None = None  # By this run.
-        state_path = self._notes / "state.json"
+        self.held: Final[set[str]] = set()
+        self.warnings: Final[list[str]] = []  # Of what was wrong with the folder, and has been mended.
+        self._covered: _Covered | None = None  # By this run.
+        parts, state_path = _parts_in(path), self._notes / "state.json"
         try:
             self._load(json.loads(state_path.read_bytes()) if state_path.exists() else _NEW_STATE)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, AttributeError):
             remedy = "remove it, and fetch a window that holds any waiting traces"
             raise InvalidImport(f"{state_path} is damaged; {remedy}") from None
+        if parts and not state_path.exists():
+            problem = f"{path} has parts but no notes, so it knows of no earlier window and no waiting trace"
+            self.warnings.append(f"{problem}; if it had any, fetch a window that reaches back to them")
+        for part in parts:
+            self._read_part(part)
 
     def _load(self, state: _Json) -> None:
         self._source: _Json = dict(state["source"])  # The server and the filters.
         # The traces that wait or have failed, and the listed runs that were no roots. Both go by `_Wanted.key`.
-        self._pending = dict.fromkeys((trace_id, span_id) for trace_id, span_id in state["pending"])
-        self._nested = {(trace_id, span_id): started for trace_id, span_id, started in state["nested"]}
-        self._covered_until = _zoned_time(state.get("covered_until"))  # Its windows leave no gap before this.
+        self._pending = dict.fromkeys(_noted_key(*key) for key in state["pending"])
+        self._nested = {_noted_key(*key): _noted_time(started) for *key, started in state["nested"]}
+        self._windows = [_Covered(*map(_noted_time, window)) for window in state.get("covered", ())]
+        if "covered_until" in state:  # Format 2 notes only where its windows end.
+            self._windows.append(_Covered(_FIRST_INSTANT, _noted_time(state["covered_until"])))
+
+    def _read_part(self, part: Path) -> None:
+        note_path = self._notes / f"{part.stem}.json"
+        note: Any = _json_or_none(note_path.read_bytes()) if note_path.exists() else None
+        if type(note) is not dict:  # Format 2 notes only the ids.
+            note = {"trace_ids": note}
+        size, noted = note.get("bytes"), note.get("trace_ids", ())
+        if not _is_name_list(noted):
+            size, noted = None, []
+        if size == part.stat().st_size:
+            self.held.update(noted)
+            return
+        found = _trace_ids_in(part)
+        if noted and (type(size) is int or not set(found).issuperset(noted)):
+            self.warnings.append(f"{part} has changed since it was written, so its traces are fetched again")
+            self._pending |= dict.fromkeys((trace_id, None) for trace_id in noted)
+            self.save()  # Before the note forgets them.
+            found = []
+        self._note_ids(part, found)
 
     def bind(self, mastra: _Mastra, query: _Query) -> None:
         """Trace ids fit any filters, as they are the only way to some traces."""
@@ -4818,9 +4847,9 @@ class _Folder:
         if isinstance(outcome, _Nested):
             self._pending.pop(outcome.wanted.key, None)
             if outcome.wanted.started:
-                self._nested[outcome.wanted.key] = _iso(outcome.wanted.started)
+                self._nested[outcome.wanted.key] = outcome.wanted.started
         elif isinstance(outcome, _Covered):  # It is saved with the next part, which holds the traces before it.
-            is_first, self.covered = self.covered is None, outcome
+            is_first, self._covered = self._covered is None, outcome
             if is_first:
                 self.save()  # So that whatever a kill makes it forget shows as a gap.
         return outcome
@@ -4835,38 +4864,65 @@ class _Folder:
         return outcome
 
     def note_part(self, part: Path, trace_ids: list[str]) -> None:
-        _write_whole(self._notes / f"{part.stem}.json", [json.dumps(trace_ids).encode()])
-        self.held.update(trace_ids)
+        self._note_ids(part, trace_ids)
         self.save()
 
-    def gap_before(self, since: datetime) -> datetime | None:
-        """Return the start of any time before `since` that no window has covered."""
-        return self._covered_until if self._covered_until and self._covered_until < since else None
+    def _note_ids(self, part: Path, trace_ids: list[str]) -> None:
+        _write_whole(
+            self._notes / f"{part.stem}.json", [_compact({"bytes": part.stat().st_size, "trace_ids": trace_ids})]
+        )
+        self.held.update(trace_ids)
+
+    def gaps(self) -> list[tuple[datetime, datetime]]:
+        """List the stretches between its windows, if this run has had one."""
+        return [(one.until, following.since) for one, following in pairwise(self._windows)] if self._covered else []
 
     def save(self) -> None:
         self._pending = dict.fromkeys(key for key in self._pending if key[0] not in self.held)
-        if self.covered:
-            since, until = self.covered
-            window_start = _iso(since)
-            self._nested = {run: started for run, started in self._nested.items() if started >= window_start}
-            if not self.gap_before(since):
-                self._covered_until = max(self._covered_until or since, until)
-        nested = [[*key, started] for key, started in self._nested.items()]
-        state: _Json = {"source": self._source, "pending": list(self._pending), "nested": nested}
-        if self._covered_until:
-            state["covered_until"] = self._covered_until.isoformat()
-        _write_whole(self._notes / "state.json", [json.dumps(state).encode()])
+        if self._covered:
+            self._nested = {run: started for run, started in self._nested.items() if started >= self._covered.since}
+            self._windows = _joined([*self._windows, self._covered])
+        state = {
+            "source": self._source,
+            "pending": list(self._pending),
+            "nested": [[*key, _iso(started)] for key, started in self._nested.items()],
+            "covered": [[since.isoformat(), until.isoformat()] for since, until in self._windows],
+        }
+        _write_whole(self._notes / "state.json", [_compact(state)])
 
-    def _trace_ids(self, part: Path) -> list[str]:
-        note = self._notes / f"{part.stem}.json"
-        trace_ids = _json_or_none(note.read_bytes()) if note.exists() else None
-        if type(trace_ids) is not list:
-            try:
-                trace_ids = list(_index(_Payload(_read_file(str(part)))).copies)
-            except InvalidImport as error:
-                raise InvalidImport(f"{part}: {error}") from None
-            _write_whole(note, [json.dumps(trace_ids).encode()])
-        return trace_ids
+
+def _noted_key(trace_id: Any, span_id: Any) -> tuple[str, str | None]:
+    if not _is_name(trace_id) or not (span_id is None or type(span_id) is str):
+        raise ValueError(trace_id, span_id)
+    return trace_id, span_id
+
+
+def _noted_time(text: Any) -> datetime:
+    if not (instant := _zoned_time(text)):
+        raise ValueError(text)
+    return instant
+
+
+def _trace_ids_in(part: Path) -> list[str]:
+    try:
+        content = _read_file(str(part))
+    except InvalidImport as error:
+        raise InvalidImport(f"{part}: {error}") from None
+    with suppress(InvalidImport):  # It holds none.
+        return list(_index(_Payload(content)).copies)
+    return []
+
+
+def _joined(windows: list[_Covered]) -> list[_Covered]:
+    """Join those that meet. None ends after now by our own clock, or one wrong answer would hide all later gaps."""
+    now = datetime.fromtimestamp(time.time(), UTC)
+    joined: list[_Covered] = []
+    for since, until in sorted(windows):
+        if joined and since <= joined[-1].until:
+            joined[-1] = _Covered(joined[-1].since, max(joined[-1].until, min(until, now)))
+        elif since <= now:
+            joined.append(_Covered(since, min(until, now)))
+    return joined
 
 
 @contextmanager
@@ -4896,6 +4952,7 @@ _DISPENSABLE_COLUMNS = (
     "COST",
 )  # A narrow terminal loses them in this order.
 _WIDTH_WITHOUT_TERMINAL, _NARROWEST_TEXT, _WIDEST_ID, _WIDEST_NAME, _LONGEST_TEXT = 120, 24, 40, 20, 300
+_JOINERS = "\u200c\u200d"  # Part of Persian words and of emoji.
 _TIMELINE_WIDTH, _DEEPEST_INDENT = 24, 20
 _REASONS_WITHOUT_HISTORY = (  # The others speak only of the envelope.
     *("not_an_agent_run", "not_completed", "resumed", "no_input", "message_joined", "client_or_provider_tool"),
@@ -4920,11 +4977,15 @@ class _TableRow(NamedTuple):
 
 def _printable(text: str) -> str:
     """Escape whatever a terminal would act on."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in text)
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if char not in _JOINERS)
 
 
 def _cut(text: str, width: int) -> str:
@@ -5080,12 +5141,15 @@ class _Console:
         try:
             print(_printable(str(path)), flush=True)
         except BrokenPipeError:
-            _discard_output()
+            _discard(sys.stdout)
 
     def say(self, text: str) -> None:
         self.clear_progress()
         sys.stdout.flush()
-        print(_printable(text), file=sys.stderr)
+        try:
+            print(_printable(text), file=sys.stderr, flush=True)
+        except BrokenPipeError:
+            _discard(sys.stderr)
 
     def fail(self, text: str) -> None:
         self.failed += 1
@@ -5097,9 +5161,9 @@ class _Console:
         return 1 if self.done or self._has_covered_window else 2
 
 
-def _discard_output() -> None:
+def _discard(stream: TextIO) -> None:
     """Python would try again to flush it as it exits."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _sessions(args: Namespace, console: _Console, fail: Callable[[str], None]) -> Iterator[_Session]:
@@ -5165,6 +5229,8 @@ def _fetch_command(args: Namespace, console: _Console) -> None:
     if args.out is not None:
         _fetch_into_folder(args, query, mastra, console)
         return
+    if args.max_traces is not None or args.max_mib is not None:
+        raise InvalidImport("--max-traces and --max-mib size the parts of a folder; add --out, or leave them out")
     is_empty = True
     for outcome in _Fetch(query, mastra).outcomes():
         is_empty = is_empty and isinstance(outcome, _Nested | _Covered)
@@ -5180,6 +5246,8 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
         raise InvalidImport("a folder takes each trace once, when it has finished; leave out --include-unfinished")
     writer = _PartWriter(Path(args.out), args.max_traces, args.max_mib)
     with _locked_folder(Path(args.out)) as folder:
+        for warning in folder.warnings:
+            console.say(f"warning: {warning}")
         folder.bind(mastra, query)
         job = _Fetch(query, mastra, is_known=folder.knows, remembered=folder.remembered(), takes_abandoned=True)
         for part, trace_ids in writer.write(_lines_for_folder(map(folder.note, job.outcomes()), console)):
@@ -5187,11 +5255,9 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
             console.announce_part(part)
         if mastra.http.has_answered:  # A mistyped address must not claim the folder.
             folder.save()
-        if folder.covered and (gap_start := folder.gap_before(folder.covered.since)):
-            gap = (
-                f"no fetch into {args.out} has covered the time from {_iso(gap_start)} to {_iso(folder.covered.since)}"
-            )
-            console.say(f"warning: {gap}; run it once with --since {_iso(gap_start)}")
+        for start, end in folder.gaps():
+            gap = f"no fetch into {args.out} has covered the time from {_iso(start)} to {_iso(end)}"
+            console.say(f"warning: {gap}; run it once with --since {_iso(start)}")
         if not (folder.held or folder.remembered() or console.failed):
             console.say(_NO_MATCH)
 
@@ -5297,8 +5363,8 @@ def _add_split_arguments(add: Callable[..., object]) -> None:
 
 
 def _add_part_arguments(add: Callable[..., object]) -> None:
-    add("--max-traces", type=int, default=_PART_TRACES, metavar="N", help="traces in a part (default: %(default)s)")
-    add("--max-mib", type=int, default=_PART_MIB, metavar="N", help="MiB in a part (default: %(default)s)")
+    add("--max-traces", type=int, metavar="N", help=f"traces in a part (default: {_PART_TRACES})")
+    add("--max-mib", type=int, metavar="N", help=f"MiB in a part (default: {_PART_MIB})")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -5313,10 +5379,10 @@ def main(argv: list[str] | None = None) -> int:
     try:
         _run(args, console)
     except BrokenPipeError:  # A reader that has seen enough is no fault.
-        _discard_output()
+        _discard(sys.stdout)
     except OSError as error:
         if not error.filename:
-            _discard_output()
+            _discard(sys.stdout)
         console.fail(f"cannot write {error.filename or 'the output'}: {error.strerror}; choose another place")
         return 2
     except KeyboardInterrupt:  # End as the signal would, with no traceback and no wait for open requests.
