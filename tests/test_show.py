@@ -116,3 +116,8 @@ def test_a_tiny_cost_is_not_shown_as_none(show):
 def test_what_spoils_only_the_envelope_does_not_stop_a_run_without_a_thread(show):
     guard = span("guard", "root", "processor_run", entityId="guard")
     assert show(trace("t", span("root", input="Hi"), guard))[0][1].split()[-2] == "yes"
+
+
+@pytest.mark.parametrize("question", ["می\u200cخواهم", "👩\u200d💻 help"], ids=["Persian", "emoji"])
+def test_joiners_are_shown_as_they_are(show, question):
+    assert show(answered("t", input=question))[0][1].endswith(question)

@@ -55,3 +55,8 @@ def parts():
     """List the trace ids in each part of the folder `parts`."""
     paths = sorted(Path("parts").glob("part-*.jsonl"))
     return [[json.loads(line)["traceId"] for line in path.read_bytes().splitlines()] for path in paths]
+
+
+def scramble(name):
+    """Leave nothing of a file but its size."""
+    Path(name).write_bytes(b"x" * Path(name).stat().st_size)

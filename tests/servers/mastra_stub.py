@@ -24,6 +24,10 @@ def refusal(status, text="scripted", retry_after=None):
     return Answer(status, {"error": text}, None if retry_after is None else {"Retry-After": str(retry_after)})
 
 
+def no_such_trace(trace_id):
+    return refusal(404, f"Trace with ID '{trace_id}' not found")
+
+
 class MastraStub(Loopback):
     """By default it is like LibSQL or Postgres on core 1.85, except that it lists a tie in one order."""
 
@@ -81,7 +85,7 @@ class MastraStub(Loopback):
             case ["traces", trace_id] if trace_id in self.traces:
                 return Answer(200, {"traceId": trace_id, "spans": self.traces[trace_id]["spans"]})
             case ["traces", trace_id]:
-                return refusal(404, f"Trace with ID '{trace_id}' not found")
+                return no_such_trace(trace_id)
             case ["traces", trace_id, span_id, "scores"]:
                 rows = [row for row in self.traces.get(trace_id, {}).get("scores", ()) if row.get("spanId") == span_id]
                 return self._send_rows("scores", rows[slice(*page_bounds(query))], query, len(rows))
@@ -188,7 +192,7 @@ def milliseconds(text):
 
 def time_range(query, name):
     """Both ends are included."""
-    given = {"start": "1000-01-01T00:00Z", "end": "9000-01-01T00:00Z"} | json.loads(query.get(name, "{}"))
+    given = {"start": "1000-01-01T00:00Z", "end": "9999-12-31T23:59:59.999Z"} | json.loads(query.get(name, "{}"))
     return milliseconds(given["start"]), milliseconds(given["end"])
 
 

@@ -198,3 +198,11 @@ def test_the_commands_exit_status_tells_some_from_nothing(cli, stub):
 def test_the_command_says_when_nothing_matches(cli, stub, flags):
     status, output, errors = cli("fetch", "--since", "1d", *flags)
     assert (status, output, errors.split(";")[0]) == (0, "", "no trace matches")
+
+
+@pytest.mark.parametrize("flag", ["--max-traces", "--max-mib"])
+def test_the_size_of_a_part_is_refused_without_a_folder(cli, stub, flag):
+    status, output, errors = cli("fetch", "--since", "1d", flag, 50)
+    assert (status, output, stub.requests) == (2, "", [])
+    assert flag in errors
+    assert "--out" in errors

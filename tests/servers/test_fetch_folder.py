@@ -12,8 +12,12 @@ import pytest
 
 import importer
 from builders import ROOT, at, resumption, span, trace
-from fetch_builders import DAY, SUSPENDED, parts, run_at
-from mastra_stub import MastraStub, refusal
+from fetch_builders import DAY, SUSPENDED, parts, run_at, scramble
+from loopback import Answer
+from mastra_stub import MastraStub, no_such_trace, refusal
+
+FETCH = [sys.executable, "-I", "-S", ROOT / "importer.py", "fetch", "--out", "parts", "--since", at(0)]
+LASTING_REFUSAL = [refusal(400)] * 2  # A single one may be a proxy's, and is tried again.
 
 
 @contextmanager
@@ -21,8 +25,7 @@ def fetch_in_progress(stub, stuck_at, *flags):
     """Start a fetch in another process, hold it at its request for one trace, and kill it in the end."""
     is_stuck, is_over = threading.Event(), threading.Event()
     stub.when(f"/traces/{stuck_at}", lambda: (is_stuck.set(), is_over.wait(60)))
-    command = [sys.executable, "-I", "-S", ROOT / "importer.py", "fetch", "--out", "parts", "--since", at(0), *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*FETCH, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert is_stuck.wait(60)
             yield process
@@ -69,7 +72,7 @@ def test_a_later_run_fetches_only_what_the_folder_lacks_and_changes_no_part(fill
 def test_a_run_does_not_decode_the_parts_that_it_has(fill, stub):
     stub.hold([trace("a")])
     fill()
-    Path("parts/part-0001.jsonl").write_text("not JSON")
+    scramble("parts/part-0001.jsonl")
     assert (fill(), stub.fetched()) == ((0, "", ""), [])
 
 
@@ -86,8 +89,7 @@ def test_only_its_owner_can_read_the_folder(fill, stub):
 
 def test_a_part_that_cannot_be_written_in_full_does_not_appear_and_is_fetched_again(fill, stub):
     stub.hold([run_at("a", 0), run_at("b", 1, input="x" * 100_000)])
-    command = [sys.executable, "-I", "-S", ROOT / "importer.py", "fetch", "--out", "parts", "--since", at(0)]
-    done = subprocess.run(["sh", "-c", 'ulimit -f 20 && exec "$@"', "sh", *command], capture_output=True, check=False)
+    done = subprocess.run(["sh", "-c", 'ulimit -f 20 && exec "$@"', "sh", *FETCH], capture_output=True, check=False)
     assert (done.returncode, done.stdout, parts()) == (2, b"", [])
     assert done.stderr.startswith(b"error: cannot write")
     assert (fill()[0], parts()) == (0, [["a", "b"]])
@@ -168,11 +170,11 @@ def test_a_remembered_trace_that_is_also_in_the_window_is_asked_for_and_written_
     assert (fill()[0], stub.fetched(), parts()) == (0, ["t"], [["t"]])
 
 
-@pytest.mark.parametrize("status", [400, 404])
+@pytest.mark.parametrize("answers", [LASTING_REFUSAL, [no_such_trace("a")]], ids=["400", "404"])
 @pytest.mark.parametrize("selection", [["--since", "1m"], ["--trace-id", "b"]])
-def test_a_failed_trace_is_tried_again_whatever_the_selection(fill, stub, status, selection):
+def test_a_failed_trace_is_tried_again_whatever_the_selection(fill, stub, answers, selection):
     stub.hold([trace("a"), trace("b")])
-    stub.script("/traces/a", refusal(status))
+    stub.script("/traces/a", *answers)
     assert fill()[0] == 1
     assert (fill(*selection)[0], parts()) == (0, [["b"], ["a"]])
 
@@ -181,8 +183,8 @@ def test_a_remembered_trace_outlasts_a_night_on_which_it_fails(fill, stub):
     stub.hold([trace("t", SUSPENDED)])
     fill()
     stub.hold([trace("t")])
-    for answer in (refusal(400), refusal(401)):
-        stub.script("/traces/t", answer)
+    for answers in (LASTING_REFUSAL, [refusal(401)]):
+        stub.script("/traces/t", *answers)
         assert fill("--since", "5m")[0] != 0
     assert (fill("--since", "5m")[0], parts()) == (0, [["t"]])
 
@@ -197,6 +199,28 @@ def test_a_remembered_trace_that_mastra_no_longer_has_is_named_a_last_time(fill,
     assert (fill(), stub.fetched()) == ((0, "", ""), [])
 
 
+@pytest.mark.parametrize(
+    "body", [{"error": "Not Found"}, {"code": 404, "message": "Not found"}, {"error": "No route for /traces/t"}]
+)
+def test_a_gateways_404_does_not_make_a_folder_forget_a_waiting_trace(fill, stub, body):
+    stub.hold([trace("t", SUSPENDED)])
+    fill()
+    stub.hold([trace("t")])
+    stub.always("/traces/t", Answer(404, body))
+    assert fill("--since", "5m")[0] == 1
+    stub.hooks.clear()
+    assert (fill("--since", "5m")[0], parts()) == (0, [["t"]])
+
+
+def test_a_reader_that_has_seen_enough_of_both_streams_does_not_end_a_fetch(fill, stub):
+    stub.hold([trace("waits", SUSPENDED), run_at("a", 1), trace("too", SUSPENDED), run_at("b", 2), run_at("c", 3)])
+    reader, writer = os.pipe()
+    os.close(reader)
+    status = subprocess.call([*FETCH, "--max-traces", "1"], stdout=writer, stderr=writer)
+    os.close(writer)
+    assert (status, parts()) == (0, [["a"], ["b"], ["c"]])
+
+
 def test_a_trace_that_has_been_quiet_for_thirty_days_is_written_as_it_is(fill, stub, clock):
     stub.hold([trace("t", SUSPENDED)])
     clock.seconds = 100 + 30 * DAY - 1
@@ -208,7 +232,7 @@ def test_a_trace_that_has_been_quiet_for_thirty_days_is_written_as_it_is(fill, s
 def test_a_failed_request_does_not_let_in_the_trace_of_another_agent(fill, stub):
     stub.routes = {"branches"}
     stub.hold([trace("t", span("root", entityId="support"), span("nested", "root", entityId="helper"))])
-    stub.script("/traces/t", refusal(400))
+    stub.script("/traces/t", *LASTING_REFUSAL)
     fill("--agent", "helper")
     assert (fill("--agent", "helper")[0], parts()) == (0, [])
     assert (fill("--agent", "helper", "--since", "5m")[0], stub.fetched()) == (0, [])
@@ -217,7 +241,7 @@ def test_a_failed_request_does_not_let_in_the_trace_of_another_agent(fill, stub)
 def test_a_failed_request_for_a_nested_run_does_not_cost_the_root_that_started_with_it(fill, stub):
     stub.routes = {"branches"}
     stub.hold([trace("t", span("nested", "root"), span("root", "tracer"))])
-    stub.script("/traces/t", refusal(400))
+    stub.script("/traces/t", *LASTING_REFUSAL)
     fill("--concurrency", 1)
     fill("--since", "5m")
     assert parts() == [["t"]]
@@ -251,8 +275,9 @@ def test_remembered_traces_that_keep_failing_do_not_block_the_folder(fill, stub)
 def test_a_root_under_an_outside_parent_is_remembered_like_any_other(fill, stub, first_answer):
     stub.routes = {"branches"}
     stub.hold([trace("t", span("root", "tracer"), span("nested", "root", start=1))])
-    stub.script("/traces/t", first_answer, first_answer)
+    stub.always("/traces/t", first_answer)
     fill()
+    stub.hooks.clear()
     assert parts() == []
     assert (fill("--since", "5m")[0], parts()) == (0, [["t"]])
 

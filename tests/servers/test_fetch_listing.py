@@ -185,9 +185,17 @@ def test_traces_that_were_listed_before_a_failing_page_still_arrive(stub, pull):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"kind": "scorer_run"}, {"kind": "processor_run"}, {"kind": "workflow_run", "entityType": "input_processor"}],
+    [
+        {"kind": "scorer_run"},
+        {"kind": "processor_run"},
+        {"kind": "workflow_run", "entityType": "input_processor"},
+        {"experimentId": "e"},
+        {"kind": "workflow_run", "experimentId": "e"},
+    ],
 )
-def test_side_work_is_in_no_window_but_its_id_fetches_it(stub, pull, fields):
+@pytest.mark.parametrize("routes", [set(), {"branches"}])
+def test_side_work_is_in_no_window_but_its_id_fetches_it(stub, pull, fields, routes):
+    stub.routes = routes
     stub.hold([run_at("side", 0, **fields), run_at("a", 1)])
     assert (pull(), stub.fetched()) == ((["a"], []), ["a"])
     assert pull(trace_ids=["side"]) == (["side"], [])
@@ -258,3 +266,40 @@ def test_a_listing_costs_about_one_request_for_a_hundred_traces(stub):
     stub.hold({"traceId": n, "spans": [listed | {"traceId": f"t{n}", "startedAt": at(n / 20)}]} for n in range(2000))
     assert list(importer.fetch({"since": at(0)})) == []
     assert 20 <= len(stub.requests) <= 24
+
+
+@pytest.mark.parametrize("parent", [None, "tracer"])
+@pytest.mark.parametrize("query", [{}, {"agent": "helper"}])
+def test_no_run_inside_an_experiment_brings_it_into_a_window(stub, pull, parent, query):
+    stub.be_duckdb()
+    nested = span("nested", "root", start=1, entityId="helper")
+    stub.hold([trace("tried", span("root", parent, experimentId="e"), nested)])
+    assert pull(**query) == ([], [])
+
+
+def continued(name="t"):
+    return trace(name, span("one", entityId="support"), span("two", start=500, end=600, entityId="sales"))
+
+
+@pytest.mark.parametrize(
+    "query", [{}, {"agent": "support"}, {"agent": "sales"}, {"until": at(100)}, {"since": at(100)}], ids=str
+)
+def test_either_root_selects_a_trace_of_which_vnext_lists_only_the_last(stub, pull, query):
+    stub.be_vnext()
+    stub.hold([continued()])
+    assert (pull(**query), stub.fetched()) == ((["t", "t:two"], []), ["t"])
+
+
+def test_a_first_root_that_only_branches_show_waits_no_longer_than_any_root(stub, pull, clock):
+    stub.be_vnext()
+    stub.hold([continued()])
+    clock.seconds = 600 + 60
+    assert pull(agent="support") == (["t", "t:two"], [])
+
+
+@pytest.mark.parametrize("side_root", [{"kind": "scorer_run"}, {"experimentId": "e"}], ids=["scorer", "experiment"])
+@pytest.mark.parametrize("side_start", [0, 50], ids=["before", "after"])
+def test_side_work_that_shares_a_trace_does_not_hide_its_run_on_vnext(stub, pull, side_root, side_start):
+    stub.be_vnext()
+    stub.hold([trace("t", span("root", start=10), span("side", start=side_start, **side_root))])
+    assert (pull().errors, stub.fetched()) == ([], ["t"])

@@ -18,7 +18,7 @@ from builders import (
     span,
     trace,
 )
-from fetch_builders import fetched
+from fetch_builders import DAY, fetched
 from loopback import Answer
 from mastra_stub import ROW_KINDS, ROW_SECRET, refusal
 
@@ -95,20 +95,20 @@ def test_rows_that_cannot_all_be_listed_fail_their_trace(stub, pull):
 
 
 @pytest.mark.parametrize(
-    "no_route",
+    ("no_route", "tries"),
     [
-        refusal(501, "This storage provider does not support listing metrics"),
-        refusal(500, "This storage provider does not support listing metrics"),
-        Answer(404, b"404 Not Found"),
-        refusal(404, "Not found"),
-        Answer(200, b"<!doctype html>"),
+        (refusal(501, "This storage provider does not support listing metrics"), 1),
+        (refusal(500, "This storage provider does not support listing metrics"), 1),
+        (Answer(404, b"404 Not Found"), 2),
+        (refusal(404, "Not found"), 2),
+        (Answer(200, b"<!doctype html>"), 2),
     ],
 )
-def test_a_store_that_lacks_a_route_is_asked_once_and_scores_come_from_the_run(stub, clock, no_route):
+def test_a_route_that_a_store_lacks_is_not_asked_again_and_scores_come_from_the_run(stub, clock, no_route, tries):
     stub.no_route = no_route
     stub.hold([judged(name) for name in "abcdef"])
     assert [{kind: each[kind] for kind in ROW_KINDS if kind in each} for each in fetched()] == [{"scores": [SCORE]}] * 6
-    assert [len(stub.asked(f"/{route}")) for route in (*ROW_KINDS, "branches")] == [1, 1, 1, 1]
+    assert [len(stub.asked(f"/{route}")) for route in (*ROW_KINDS, "branches")] == [tries] * 4
     assert clock.waited == 0
 
 
@@ -181,7 +181,8 @@ def sessions_of(traces):
 
 
 @pytest.mark.parametrize("version", sorted({path.parent for path in FIXTURES}), ids=lambda path: path.name)
-def test_a_fetched_trace_gives_the_same_sessions_as_the_recorded_one(stub, version):
+def test_a_fetched_trace_gives_the_same_sessions_as_the_recorded_one(stub, clock, version):
+    clock.seconds = 100 * 365 * DAY  # Later than any recording.
     traces = [each for path in FIXTURES if path.parent == version for each in recorded(path)]
     stub.be_duckdb()
     stub.hold(traces)

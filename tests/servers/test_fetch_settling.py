@@ -10,6 +10,7 @@ from builders import at, resumption, run_import, span, trace
 from fetch_builders import fetched
 
 NOW = 10_000
+YEAR_9999 = "9999-12-31T23:59:59.000Z"
 SUSPENDED = {"output": {"status": "suspended"}}
 UNFINISHED = {
     "running": [span("root", start=5, end=None)],
@@ -85,10 +86,48 @@ def test_a_trace_that_stays_active_is_left_waiting(cli, stub, clock):
     assert clock.waited < 200
 
 
-def test_a_span_from_the_far_future_causes_no_long_wait(stub, pull, clock):
-    stub.hold([ended(-(10**9))])
+def test_a_span_that_is_hours_ahead_makes_its_trace_wait_but_not_the_fetch(stub, pull, clock):
+    stub.hold([ended(-23 * 3600)])
     assert "1 waiting trace" in pull().errors[0]
     assert clock.waited < 200
+
+
+@pytest.mark.parametrize("query", [{}, {"trace_ids": ["t", "sound"]}])
+@pytest.mark.parametrize(
+    "times",
+    [{"endedAt": at(NOW + 25 * 3600)}, {"endedAt": YEAR_9999}, {"startedAt": YEAR_9999, "endedAt": None}],
+    ids=["25 hours", "year 9999", "open"],
+)
+def test_a_time_more_than_a_day_ahead_fails_its_trace_at_once_and_is_named(stub, pull, clock, query, times):
+    stub.hold([ended(100, span("tool", "root", "tool_call") | times), ended(100, name="sound")])
+    imported, (error,) = pull(**query)
+    assert (imported, error[:9], clock.waited) == (["sound"], "trace 't'", 0)
+    assert (times["endedAt"] or times["startedAt"])[:19] in error
+
+
+def test_a_running_trace_from_the_future_fails_too(cli, stub):
+    stub.hold([trace("t", span("root", end=None) | {"startedAt": YEAR_9999})])
+    status, _, errors = cli("fetch", "--trace-id", "t")
+    assert (status, errors[:16]) == (2, "error: trace 't'")
+
+
+@pytest.mark.parametrize("flags", [[], ["--out", "parts"]])
+def test_if_nothing_matches_a_root_in_the_future_is_named(cli, stub, flags):
+    stub.hold([trace("lost", span("root") | {"startedAt": YEAR_9999, "endedAt": YEAR_9999})])
+    errors = cli("fetch", "--since", "1d", *flags)[2]
+    assert "'lost'" in errors
+    assert "9999-12-31" in errors
+
+
+def test_a_worker_names_a_root_in_the_future_too(stub, pull):
+    stub.hold([trace("lost", span("root") | {"startedAt": YEAR_9999, "endedAt": YEAR_9999})])
+    (error,) = pull().errors
+    assert "9999-12-31" in error
+
+
+def test_a_run_that_began_after_the_window_is_not_taken_for_one_in_the_future(stub, pull):
+    stub.hold([trace("new", span("root", start=NOW + 5, end=NOW + 6))])
+    assert pull() == ([], [])
 
 
 def test_an_old_date_from_a_cache_causes_no_long_wait(stub, pull, clock):
