@@ -27,7 +27,7 @@ shows the whole path of one trace.
     11. Replay              a tree -> the reasons against a replay, and the envelope
     12. Sessions            all the above -> sessions and failures
     13. Kitaru              `parse` and `evaluate`, in Kitaru's classes or ours
-    14. HTTP                a path -> a response, through outages
+    14. HTTP                a path -> JSON, through outages
     15. Mastra's routes     a window -> trace ids; a trace id -> its spans and rows
     16. Selection           a query -> the roots in its window
     17. Rows of many traces trace ids -> their metrics, scores and feedback, in few requests
@@ -3340,7 +3340,7 @@ _Announce = Callable[[str], None]  # Tells a person who is watching why nothing 
 
 
 class _Stop(Exception):
-    """The fetch as a whole cannot go on."""
+    """The work as a whole cannot go on."""
 
 
 class _BadConnection(_Stop):
@@ -3359,6 +3359,34 @@ class _KeptFailing(_Fault):
     """A request used up its tries while the server answered others."""
 
 
+class _WrongServer(_Fault):
+    """The answer is not the API's. The address may be wrong, or a proxy may answer while the server restarts."""
+
+    def __init__(self, answer: str, api: _Api) -> None:
+        super().__init__(f"{answer} but is not {api.name}'s API; {api.if_wrong_server}")
+        self.answer = answer
+
+
+class _Refused(_Fault):
+    """The server takes the request for a bad one, or the token may not make it."""
+
+    def __init__(self, answer: str) -> None:
+        super().__init__(f"{answer}; see the server's log")
+        self.answer = answer
+
+
+class _Api(NamedTuple):
+    """Where a server's connection is set, and the remedy for each way in which it can be wrong."""
+
+    name: str
+    url_variable: str
+    token_variable: str
+    other_headers: dict[str, str]  # By the variable that holds each one's value.
+    if_malformed: str
+    if_wrong_server: str
+    if_unauthorised: str
+
+
 class _Response(NamedTuple):
     status: int
     body: bytes
@@ -3366,7 +3394,7 @@ class _Response(NamedTuple):
 
 
 class _Http:
-    """GET requests to one origin, from many threads that pause together. It knows nothing of traces."""
+    """Requests to one origin, from many threads that pause together. It knows nothing of traces."""
 
     def __init__(self, base: str, headers: dict[str, str], deadline: float, announce: _Announce) -> None:
         self.base, self.announce = base, announce
@@ -3399,14 +3427,14 @@ class _Http:
         if self._stop:
             raise self._stop
 
-    def request(self, path: str) -> _Response:
-        """Try once, when any pause is over."""
+    def request(self, path: str, body: bytes | None) -> _Response:
+        """Try once, when any pause is over: a GET, or a POST of this JSON."""
         from http.client import HTTPException
 
         self._sit_out_pause()
         deadline = min(time.monotonic() + _REQUEST_SECONDS, self._deadline)
         try:
-            return _run_until(deadline, lambda: self._exchange(path, deadline))
+            return _run_until(deadline, lambda: self._exchange(path, body, deadline))
         except (OSError, HTTPException, ValueError, OverflowError) as error:
             raise _Transient(f"no answer from {self.base} ({_quote(str(error))})") from None
 
@@ -3454,12 +3482,13 @@ class _Http:
             raise self.stop(_Stop(f"{fault}; wait {advice}"))
         self._paused_until = max(self._paused_until, now + max(delay, fault.retry_after or 0))
 
-    def _exchange(self, path: str, deadline: float) -> _Response:
+    def _exchange(self, path: str, sent: bytes | None, deadline: float) -> _Response:
         from urllib.error import HTTPError
         from urllib.request import Request
 
+        headers = self._headers if sent is None else self._headers | {"Content-Type": "application/json"}
         try:
-            response = self._opener.open(Request(self.base + path, headers=self._headers), timeout=_SILENCE_SECONDS)
+            response = self._opener.open(Request(self.base + path, sent, headers), timeout=_SILENCE_SECONDS)
         except HTTPError as error:
             response = error
         self._set_clock(_http_date(response.headers.get("Date")))
@@ -3485,13 +3514,101 @@ class _Http:
         return max((date - self.now()).total_seconds(), 0) if date else None
 
 
+class _Client:
+    """Calls to one server's JSON API. A subclass has the routes, and knows the faults that the server itself names."""
+
+    def __init__(
+        self, api: _Api, connection: Mapping[str, str], root: str, probe: str, deadline: float, announce: _Announce
+    ) -> None:
+        base = f"{connection.get(api.url_variable, '').strip().rstrip('/')}/{root}"
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/[\w./~%-]*", base, re.ASCII):
+            raise InvalidImport(api.if_malformed)
+        self.http: Final = _Http(base, _headers(api, connection), deadline, announce)
+        self._api, self._token = api, connection.get(api.token_variable, "").strip()
+        self._probe = probe  # A request that works while the server is up.
+
+    def _said(self, answer: _Json) -> str:
+        """Return the server's own words in an answer that reports an error."""
+        raise NotImplementedError
+
+    def _own_fault(self, path: str, status: int, value: Any, answer: str) -> Exception | None:
+        raise NotImplementedError
+
+    def _call(self, expected: type[_T], path: str, body: bytes | None = None) -> _T:
+        """Return a route's JSON. Raise `_Fault` if this request failed, and `_Stop` if every one would."""
+
+        def try_while_up() -> _T:
+            try:
+                return self._try(expected, path, body)
+            except _WrongServer as fault:
+                if self.http.confirm(self._is_up):
+                    raise
+                raise _Transient(fault.answer) from None
+
+        def try_twice() -> _T:
+            """A proxy may answer in the server's place for a moment, so such an answer must come again."""
+            with suppress(_WrongServer, _Refused):
+                return try_while_up()
+            return try_while_up()
+
+        return self.http.persist(try_twice, self._is_up)
+
+    def _is_up(self) -> bool:
+        """Tell an outage from a fault of one request."""
+        try:
+            self._try(dict, self._probe, None)
+        except (_Transient, _WrongServer):
+            return False
+        except _Fault:
+            pass
+        return True
+
+    def _try(self, expected: type[_T], path: str, body: bytes | None) -> _T:
+        response = self.http.request(path, body)
+        value = _json_or_none(response.body)
+        if response.status in (200, 201) and isinstance(value, expected):
+            return value
+        answer = f"{self.http.base} answered HTTP {response.status}"
+        if type(value) is dict:  # The server might echo the token.
+            said = self._said(value).replace(self._token, _MASK) if self._token else self._said(value)
+            answer += f" ({_quote(_mask_text(said, in_error=True))})"
+        raise self._own_fault(path, response.status, value, answer) or self._common_fault(response, answer)
+
+    def _common_fault(self, response: _Response, answer: str) -> Exception:
+        status = response.status
+        if status == 401 or (status == 403 and not self.http.has_answered):
+            return self.http.stop(_BadConnection(f"{answer}; {self._api.if_unauthorised}"))
+        if transient := _transient(response, answer):
+            return transient
+        if status in (200, 404, 501):
+            return self._or_bad_connection(_WrongServer(answer, self._api))
+        if 300 <= status < 400:
+            problem = f"{answer}, a redirect that is not followed; set {self._api.url_variable} to the final address"
+            return self._or_bad_connection(_Fault(problem))
+        return _Refused(answer) if status in (400, 403) else _Fault(f"{answer}; see the server's log")
+
+    def _or_bad_connection(self, fault: _Fault) -> Exception:
+        """Only once the server has answered does a fault of one request say nothing about the others."""
+        return fault if self.http.has_answered else _BadConnection(str(fault))
+
+
+def _headers(api: _Api, connection: Mapping[str, str]) -> dict[str, str]:
+    headers = {"Accept": "application/json", "User-Agent": f"mastra-importer/{__version__}"}
+    for variable, header in {api.token_variable: "Authorization", **api.other_headers}.items():
+        if value := connection.get(variable, "").strip():
+            if not re.fullmatch("[!-~]+", value):
+                raise InvalidImport(f"{variable} holds a space or a character that no header can; set the bare value")
+            headers[header] = f"Bearer {value}" if variable == api.token_variable else value
+    return headers
+
+
 def _transient(response: _Response, answer: str) -> _Transient | None:
     """Return the fault of an unusable response, if another try may mend it."""
     if response.status == 429:
         return _Transient(answer, response.retry_after or 0)
     if response.status in _TRANSIENT_STATUSES:
         return _Transient(answer, response.retry_after)
-    if response.status == 200 and response.body.lstrip()[:1] in (b"{", b""):
+    if response.status in (200, 201) and response.body.lstrip()[:1] in (b"{", b"[", b""):
         return _Transient(f"{answer} with JSON that is cut short or unreadable")
     return None
 
@@ -3530,7 +3647,8 @@ def _same_origin_opener(base: str) -> OpenerDirector:
     class SameOriginRedirects(HTTPRedirectHandler):
         def redirect_request(self, request: Any, *response: Any) -> Any:
             same_origin = urlsplit(response[-1])[:2] == urlsplit(request.full_url)[:2]
-            return super().redirect_request(request, *response) if same_origin else None
+            is_safe = same_origin and request.data is None  # A POST would be repeated as a GET.
+            return super().redirect_request(request, *response) if is_safe else None
 
     handlers: list[BaseHandler] = [SameOriginRedirects()]
     if base.startswith("https:"):
@@ -3568,10 +3686,16 @@ def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
 
 # ---- 15. Mastra's routes ---------------------------------------------------------------------------------------------
 
-_CONNECTION_HEADERS = {
-    "MASTRA_API_TOKEN": ("Authorization", "Bearer "),
-    "MASTRA_PROJECT_ID": ("X-Mastra-Project-Id", ""),
-}
+_MASTRA_API = _Api(
+    name="Mastra",
+    url_variable="MASTRA_API_URL",
+    token_variable="MASTRA_API_TOKEN",
+    other_headers={"MASTRA_PROJECT_ID": "X-Mastra-Project-Id"},
+    if_malformed="set MASTRA_API_URL (or --url) to an address such as http://localhost:4111, with no password or "
+    "query in it, and MASTRA_API_PREFIX, if needed, to a path such as /api",
+    if_wrong_server="leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api",
+    if_unauthorised="set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)",
+)
 _NOT_SUPPORTED = r"(?i)does not support|observability.*not (available|support)"  # Core 1.51 says so with a 500.
 _PAGE_SIZE = 100  # The most that Mastra serves.
 _MOST_STALLED_PAGES = 3  # Empty, or the same as the one before.
@@ -3592,23 +3716,6 @@ class _NotFound(_Fault):
 
 class _NoRoute(_Fault):
     """The server or its store has no such route."""
-
-
-class _NotMastra(_Fault):
-    """The same, in words that may also be a proxy's while Mastra restarts."""
-
-    def __init__(self, answer: str) -> None:
-        remedy = "leave the prefix out of MASTRA_API_URL, and set MASTRA_API_PREFIX if it is not /api"
-        super().__init__(f"{answer} but is not Mastra's API; {remedy}")
-        self.answer = answer
-
-
-class _Refused(_Fault):
-    """The server takes the request for a bad one, or the token may not make it."""
-
-    def __init__(self, answer: str) -> None:
-        super().__init__(f"{answer}; see the server's log")
-        self.answer = answer
 
 
 class _TooMany(_Fault):
@@ -3641,7 +3748,7 @@ def _iso(instant: datetime) -> str:
     return instant.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-class _Mastra:
+class _Mastra(_Client):
     """Mastra's observability routes, at the connection's address and nowhere else."""
 
     def __init__(
@@ -3651,10 +3758,10 @@ class _Mastra:
         deadline: float,
         announce: _Announce = lambda text: None,
     ) -> None:
-        self.http: Final = _Http(_base_address(connection), _headers(connection), deadline, announce)
+        prefix = (connection.get("MASTRA_API_PREFIX") or "/api").strip().strip("/")
+        root = f"{prefix}/observability".lstrip("/")
+        super().__init__(_MASTRA_API, connection, root, "/traces?page=0&perPage=1", deadline, announce)
         self.project: Final = connection.get("MASTRA_PROJECT_ID", "").strip()
-        self._token = connection.get("MASTRA_API_TOKEN", "").strip()
-        self._last_good_path = "/traces?page=0&perPage=1"
         self._has_route = dict.fromkeys(skip, False)
         if "scores" in self._has_route:
             self._has_route[_SPAN_SCORES] = False
@@ -3740,7 +3847,7 @@ class _Mastra:
             if name not in self._has_route:
                 try:
                     ask()
-                except (_NoRoute, _NotMastra):
+                except (_NoRoute, _WrongServer):
                     self._has_route[name] = False
                 else:
                     self._has_route[name] = True
@@ -3822,91 +3929,22 @@ class _Mastra:
         return _Fault(f"{self.http.base} does not page like Mastra's lists; check MASTRA_API_URL and any proxy")
 
     def _get(self, path: str) -> _Json:
-        """Return a route's JSON. Raise `_Fault` if this request failed, and `_Stop` if every one would."""
+        answer = self._call(dict, path)
+        self._probe = path
+        return answer
 
-        return self.http.persist(lambda: self._try_twice(path), self._still_answers)
+    def _said(self, answer: _Json) -> str:
+        return _error_message(answer.get("error") or answer)
 
-    def _try_twice(self, path: str) -> _Json:
-        """A proxy may answer in Mastra's place for a moment. So believe such an answer only when it comes again."""
-        with suppress(_NotMastra, _Refused):
-            return self._try_while_up(path)
-        return self._try_while_up(path)
-
-    def _try_while_up(self, path: str) -> _Json:
-        try:
-            return self._try(path)
-        except _NotMastra as fault:
-            if self.http.confirm(self._still_answers):
-                raise
-            raise _Transient(fault.answer) from None
-
-    def _still_answers(self) -> bool:
-        """Tell an outage from a fault of one trace, by repeating the last request that worked."""
-        try:
-            self._try(self._last_good_path)
-        except (_Transient, _NotMastra):
-            return False
-        except _Fault:
-            pass
-        return True
-
-    def _try(self, path: str) -> _Json:
-        response = self.http.request(path)
-        value = _json_or_none(response.body)
-        if response.status != 200 or type(value) is not dict:
-            raise self._explain(path, response, value)
-        self._last_good_path = path
-        return value
-
-    def _explain(self, path: str, response: _Response, value: Any) -> Exception:
-        status = response.status
-        said = _error_message(value.get("error") or value) if type(value) is dict else ""
-        answer = f"{self.http.base} answered HTTP {status}" + (f" ({self._quote_safely(said)})" if said else "")
-        if status == 401 or (status == 403 and not self.http.has_answered):
-            remedy = "set MASTRA_API_TOKEN to a token that may read traces (and MASTRA_PROJECT_ID, if hosted)"
-            return self.http.stop(_BadConnection(f"{answer}; {remedy}"))
-        if (status == 501 and _at(value, "error")) or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
+    def _own_fault(self, path: str, status: int, value: Any, answer: str) -> Exception | None:
+        said = _text_or_none(_at(value, "error")) or ""
+        if (status == 501 and said) or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
             return self._or_bad_connection(_NoRoute(f"{answer}; give Mastra a storage that supports observability"))
-        if transient := _transient(response, answer):
-            return transient
-        is_for_trace = path.startswith("/traces/")
-        if status == 404 and is_for_trace and f"'{unquote(path.removeprefix('/traces/'))}'" in said:  # Mastra's words.
+        if status != 404 or not said or not path.startswith("/traces/"):
+            return None
+        if f"'{unquote(path.removeprefix('/traces/'))}'" in said:  # A gateway's 404 does not quote the id.
             return _NotFound(f"{answer}; check the id and Mastra's retention, or wait a few seconds if it is new")
-        if status in (200, 404, 501):
-            return _NotMastra(answer) if is_for_trace and said else self._or_bad_connection(_NotMastra(answer))
-        if 300 <= status < 400:
-            problem = f"{answer}, a redirect that is not followed; set MASTRA_API_URL to the final address"
-            return self._or_bad_connection(_Fault(problem))
-        return _Refused(answer) if status in (400, 403) else _Fault(f"{answer}; see the server's log")
-
-    def _or_bad_connection(self, fault: _Fault) -> Exception:
-        """Only once the server has answered does a fault of one request say nothing about the others."""
-        return fault if self.http.has_answered else _BadConnection(str(fault))
-
-    def _quote_safely(self, text: str) -> str:
-        """Quote the other side, which might echo the token."""
-        return _quote(_mask_text(text.replace(self._token, _MASK) if self._token else text, in_error=True))
-
-
-def _base_address(connection: Mapping[str, str]) -> str:
-    url, prefix = connection.get("MASTRA_API_URL", ""), connection.get("MASTRA_API_PREFIX") or "/api"
-    base = "/".join(filter(None, (url.strip().rstrip("/"), prefix.strip().strip("/"), "observability")))
-    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/[\w./~%-]*", base, re.ASCII):
-        raise InvalidImport(
-            "set MASTRA_API_URL (or --url) to an address such as http://localhost:4111, with no password or "
-            "query in it, and MASTRA_API_PREFIX, if needed, to a path such as /api"
-        )
-    return base
-
-
-def _headers(connection: Mapping[str, str]) -> dict[str, str]:
-    headers = {"Accept": "application/json", "User-Agent": f"mastra-importer/{__version__}"}
-    for name, (header, scheme) in _CONNECTION_HEADERS.items():
-        if value := connection.get(name, "").strip():
-            if not re.fullmatch("[!-~]+", value):
-                raise InvalidImport(f"{name} holds a space or a character that no header can; set the bare value")
-            headers[header] = scheme + value
-    return headers
+        return _WrongServer(answer, self._api)
 
 
 def _list_key(name: str) -> str:
