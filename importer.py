@@ -7,8 +7,9 @@
 
 `parse(payload, params)` turns `getTrace` responses into sessions and failures, and never touches the network.
 `fetch(query)` pulls such responses from a Mastra server, and `importer` holds both. `evaluate(view)` reports a
-session's Mastra scores to Kitaru, and `main` is the command line. Kitaru never updates an imported session, so a
-trace is checked in full before any part of it is yielded, and a bad trace costs that trace alone.
+session's Mastra scores to Kitaru. `main` is the command line, whose `sync` writes to Kitaru without a worker. Kitaru
+never updates an imported session, so a trace is checked in full before any part of it is yielded, and a bad trace
+costs that trace alone.
 
 Kitaru loads this file by itself, under a module name of its own: it needs no sibling file and only the standard
 library. Each section calls only those above it, returns its result, and edits no earlier result. `_convert_trace`
@@ -33,8 +34,10 @@ shows the whole path of one trace.
     17. Rows of many traces trace ids -> their metrics, scores and feedback, in few requests
     18. Fetch               a query -> each trace, or why it is not delivered
     19. Folders of parts    traces -> files that Kitaru can take
-    20. The table           sessions -> the lines that `show` prints
-    21. Command line        arguments -> output and an exit status
+    20. Kitaru's routes     sessions, nodes and evaluations <-> a Kitaru server
+    21. Sync                a selection or files -> what Kitaru lacks of them, written
+    22. The table           sessions -> the lines that `show` prints
+    23. Command line        arguments -> output and an exit status
 
 Glossary:
 
@@ -47,6 +50,8 @@ Glossary:
     top          A span whose parent is not in the trace. It is a root, or else a stray, which is adopted by a host.
     orphan       A stray that names a parent, and so shows that a span was lost.
     row          A metric, score or piece of feedback, which Mastra keeps beside the spans.
+    held         In Kitaru or in a folder already.
+    verdict      A score, a piece of feedback or a column, which becomes one Kitaru evaluation.
     part         A file of traces that is small enough for one Kitaru task.
 """
 
@@ -77,7 +82,7 @@ import unicodedata
 from argparse import ArgumentParser, Namespace
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from decimal import MAX_PREC, Context, Decimal, InvalidOperation
@@ -94,10 +99,11 @@ if TYPE_CHECKING:
     from urllib.request import OpenerDirector
 
 __all__ = ["InvalidImport", "evaluate", "fetch", "importer", "main", "parse"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _Json = dict[str, Any]
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 # ---- 1. Limits and params --------------------------------------------------------------------------------------------
 
@@ -189,6 +195,19 @@ def _json_or_none(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
+        return None
+
+
+def _own_time() -> datetime:
+    """Return the time by this machine's clock."""
+    return datetime.fromtimestamp(time.time(), UTC)
+
+
+def _zoned_time(text: Any) -> datetime | None:
+    try:
+        instant = datetime.fromisoformat(text)
+        return instant.astimezone(UTC) if instant.tzinfo else None
+    except (TypeError, ValueError, OverflowError):
         return None
 
 
@@ -1338,7 +1357,7 @@ def _read_rows(trace: _CleanTrace, spans: Container[str]) -> _Rows:
             metrics[row["spanId"]].append(row)
         elif row["name"] in _TOTAL_METRICS:
             warnings.append(f"metrics: a row was dropped, as its span {_quote(row['spanId'])} is not in the trace")
-    scores, feedback = list(usable["scores"].values()), list(usable["feedback"].values())
+    scores, feedback = (sorted(usable[kind].values(), key=_row_order) for kind in ("scores", "feedback"))
     return _Rows(dict(metrics), scores, feedback, list(dict.fromkeys(warnings)))
 
 
@@ -1363,6 +1382,12 @@ def _cut_row(kind: str, row: _Json) -> _Json:
     return cut | {
         field: _mask_text(cut[field]) for field in ("reason", "comment", "value") if type(cut.get(field)) is str
     }
+
+
+def _row_order(row: _Json) -> tuple[datetime, str]:
+    """Go by time, and give a tie the same order whichever way it was listed. Rows without a time stay as they are."""
+    written = _zoned_time(row.get("timestamp"))
+    return (written, str(row)) if written else (_FIRST_INSTANT, "")
 
 
 def _row_identity(kind: str, row: _Json) -> str:
@@ -2972,6 +2997,8 @@ def _with_envelope(session: _Json, replay: _Replay) -> _Json:
 
 # ---- 12. Sessions ----------------------------------------------------------------------------------------------------
 
+_LONGEST_QUESTION = 200  # As a column in Kitaru's list of sessions.
+
 
 class _Session(NamedTuple):
     source_id: str  # The external id before any namespace is hashed into it.
@@ -3082,6 +3109,7 @@ def _session(
         **whose,
         "finish_reason": _last_finish_reason(tree),
         "node_count": len(nodes),
+        "question": _question(root.input, nodes[0].get("input_text_selector")),
         "cost_source": usage.cost_source,
         "cost_complete": usage.cost_complete,
         "scores": [_score(row) for row in rows.scores],
@@ -3154,6 +3182,11 @@ def _session_name(root: _Span, whose: _Json) -> str:
     return root.name + "".join(f" {label}={value}" for label, value in labels.items() if value)
 
 
+def _question(inputs: Any, selector: str | None) -> str | None:
+    text = None if selector is None else _selected(inputs, selector)
+    return text[:_LONGEST_QUESTION] if text and _is_real_text(text) else None
+
+
 def _last_finish_reason(tree: _Tree) -> str | None:
     """A workflow has that of the agent in it that ended last."""
     last = tree.segments[-1]
@@ -3217,6 +3250,19 @@ _NODE_DEFAULTS = dict.fromkeys(
     "model_params tokens cost tool_name subagent_id".split()
 )
 _MAX_EVALUATION_NAME = 240  # Kitaru takes 255, and a repeated name gets a number.
+# Evaluations are the only columns that Kitaru's list of sessions can gain. Each shows a key of `metadata.mastra`.
+_COLUMN_EVALUATIONS = {"mastra.question": "question", "mastra.user": "user_id", "mastra.thread": "conversation_id"}
+
+
+class _Verdict(NamedTuple):
+    """An evaluation, before its name is made unique."""
+
+    name: str
+    value: str | float
+    explanation: str | None = None
+
+
+_NO_VERDICT = _Verdict("mastra_scores", "none", "Mastra held no score or feedback for this run when it was imported.")
 
 
 def parse(payload: bytes, params: Mapping[str, Any] | None = None) -> Iterator[Any]:
@@ -3247,34 +3293,53 @@ def _in_order_of_start(nodes: list[_Json]) -> list[_Json]:
 
 
 def evaluate(view: Any) -> list[Any]:
-    """Report the Mastra scores and feedback of the session in a Kitaru `SessionView` as Kitaru evaluations."""
+    """Report a session's scores, feedback, question, user and thread as evaluations. `view` is a `SessionView`."""
     try:
         from kitaru.task.evaluator import EvaluationResult
     except ImportError:
         EvaluationResult = _Record
-    mastra = _at(view.session.metadata, "mastra")
-    verdicts = [(row["scorer"], row["score"], row["reason"]) for row in _at(mastra, "scores") or ()]
-    verdicts += [(f"feedback.{row['type']}", row["value"], row["comment"]) for row in _at(mastra, "feedback") or ()]
-    if not verdicts:
-        verdicts = [("mastra_scores", "none", "Mastra held no score or feedback for this run when it was imported.")]
-    results = []
-    for name, (_, verdict, reason) in zip(_evaluation_names(name for name, _, _ in verdicts), verdicts, strict=True):
-        score, value = (None, verdict) if type(verdict) is str else (verdict, None)
-        results.append(EvaluationResult(name=name, score=score, value=value, explanation=_text_or_none(reason)))
-    return results
+    session = view.session
+    mastra = _at(session.metadata, "mastra") or {}
+    if "question" not in mastra:  # Format 2 has it only in the inputs.
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            mastra = mastra | {"question": _question(session.inputs, session.input_text_selector)}
+    return [EvaluationResult(**evaluation) for evaluation in _evaluations(_verdicts(mastra), taken=())]
 
 
-def _evaluation_names(wanted: Iterable[str]) -> list[str]:
-    """Make names that Kitaru takes, each once."""
-    names: dict[str, None] = {}
+def _verdicts(mastra: Any) -> list[_Verdict]:
+    """List all that a session's `metadata.mastra` says of it. Kitaru takes no empty list."""
+    verdicts = _judgements(_at(mastra, "scores") or [], _at(mastra, "feedback") or [])
+    shown = {name: _at(mastra, key) for name, key in _COLUMN_EVALUATIONS.items()}
+    shown["mastra.user"] = shown["mastra.user"] or _at(mastra, "resource_id")
+    return verdicts + [_Verdict(name, value) for name, value in shown.items() if value] or [_NO_VERDICT]
+
+
+def _judgements(scores: list[_Json], feedback: list[_Json]) -> list[_Verdict]:
+    given = [(row["scorer"], row["score"], row["reason"]) for row in scores]
+    given += [(f"feedback.{row['type']}", row["value"], row["comment"]) for row in feedback]
+    return [
+        _Verdict(_evaluation_name(name), float(value) if type(value) is int else value, _text_or_none(reason))
+        for name, value, reason in given
+    ]
+
+
+def _evaluation_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[:_MAX_EVALUATION_NAME].strip("_.-") or "score"
+
+
+def _evaluations(verdicts: list[_Verdict], taken: Iterable[str]) -> list[_Json]:
+    """Put verdicts in Kitaru's form. A name that is taken gets the next free number."""
+    names, evaluations = set(taken), []
     uses: Counter[str] = Counter()
-    for text in wanted:
-        name = stem = re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[:_MAX_EVALUATION_NAME].strip("_.-") or "score"
+    for stem, verdict, explanation in verdicts:
+        name = stem
         while name in names:
             uses[stem] += 1
             name = f"{stem}.{uses[stem] + 1}"
-        names[name] = None
-    return list(names)
+        names.add(name)
+        score, value = (None, verdict) if type(verdict) is str else (verdict, None)
+        evaluations.append({"name": name, "score": score, "value": value, "explanation": explanation})
+    return evaluations
 
 
 def _without_collector(items: Iterator[_T]) -> Iterator[_T]:
@@ -3307,13 +3372,17 @@ class _Record(SimpleNamespace):
     """A session, node, token count, failure or evaluation, with the attributes of Kitaru's class for it."""
 
     def model_dump_json(self) -> str:
-        return json.dumps(vars(self), default=_json_form, separators=(",", ":"), check_circular=False)
+        return _compact(vars(self)).decode()
 
 
 def _json_form(value: _Record | datetime | Decimal) -> object:
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
     return vars(value) if isinstance(value, _Record) else str(value)
+
+
+def _compact(value: Any) -> bytes:
+    return json.dumps(value, default=_json_form, separators=(",", ":"), check_circular=False).encode()
 
 
 def _session_record(session: _Json) -> _Record:
@@ -3472,6 +3541,8 @@ class _Http:
 
     def _pause_all(self, fault: _Transient, delay: float, began: float) -> None:
         now = time.monotonic()
+        if self._outage_began is None and self.has_answered:
+            self.announce(f"pausing, as {fault}")
         outage_began = self._outage_began = self._outage_began or began
         if fault.retry_after is None:
             patience = _PATIENCE_SECONDS if self.has_answered else _FIRST_PATIENCE_SECONDS
@@ -3670,6 +3741,12 @@ def _threads(number: int) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _in_threads(work: Callable[[_T], _R], items: Iterator[_T], number: int) -> Iterator[_R]:
+    """Yield each item's result in order, and take only a few items ahead of that."""
+    with _threads(number) as pool:
+        yield from (job.result() for job in _read_ahead((pool.submit(work, item) for item in items), 2 * number))
+
+
 def _read_ahead(items: Iterator[_T], distance: int) -> Iterator[_T]:
     """Stay ahead of the consumer. If the source stops, pass on what it gave before passing on its reason."""
     ahead: deque[_T] = deque()
@@ -3734,14 +3811,6 @@ class _Listed(NamedTuple):
     time: datetime
     row: _Json | None
     is_branch: bool = False  # It may lie at any depth.
-
-
-def _zoned_time(text: Any) -> datetime | None:
-    try:
-        instant = datetime.fromisoformat(text)
-        return instant.astimezone(UTC) if instant.tzinfo else None
-    except (TypeError, ValueError, OverflowError):
-        return None
 
 
 def _iso(instant: datetime) -> str:
@@ -3982,19 +4051,20 @@ class _Filter(NamedTuple):
 
     flag: str
     field: str  # Mastra's name for it.
+    metadata_key: str  # A session's, in `metadata.mastra`.
     selects: str
     span_type: str | None = None
     is_list: bool = False
 
 
 _FILTERS = {
-    "agent": _Filter("--agent", "entityId", "whose root is a run of this agent", _AGENT),
-    "workflow": _Filter("--workflow", "entityId", "whose root is a run of this workflow", _WORKFLOW),
-    "thread": _Filter("--thread", "threadId", "of this conversation"),
-    "user": _Filter("--user", "userId", "of this user"),
-    "resource": _Filter("--resource", "resourceId", "of this memory resource"),
-    "environment": _Filter("--environment", "environment", "from this environment"),
-    "tags": _Filter("--tag", "tags", "with this tag; repeat it to require several", is_list=True),
+    "agent": _Filter("--agent", "entityId", "entity_id", "whose root is a run of this agent", _AGENT),
+    "workflow": _Filter("--workflow", "entityId", "entity_id", "whose root is a run of this workflow", _WORKFLOW),
+    "thread": _Filter("--thread", "threadId", "conversation_id", "of this conversation"),
+    "user": _Filter("--user", "userId", "user_id", "of this user"),
+    "resource": _Filter("--resource", "resourceId", "resource_id", "of this memory resource"),
+    "environment": _Filter("--environment", "environment", "environment", "from this environment"),
+    "tags": _Filter("--tag", "tags", "tags", "with this tag; repeat it to require several", is_list=True),
 }
 
 
@@ -4044,6 +4114,10 @@ class _Wanted(NamedTuple):
     trace_id: str
     started: datetime | None = None  # Known if a listing showed the trace.
     only_if_root: str | None = None  # The id of a listed run that may yet turn out to be nested.
+    # What else a listing showed of the root.
+    span_id: str | None = None
+    entity_id: str | None = None
+    may_be_part: bool = False  # Of another root's session, as a resumption or a span that is no run.
 
     @property
     def is_listed(self) -> bool:
@@ -4090,7 +4164,7 @@ def _check_query(given: Mapping[str, Any]) -> _Query:
         raise InvalidImport("nothing is selected; give since (--since) or trace_ids (--trace-id)")
     if "agent" in query and "workflow" in query:
         raise InvalidImport("a trace has one root; give agent or workflow, not both")
-    since, until = (_query_time(query.get(key), datetime.now(UTC)) for key in ("since", "until"))
+    since, until = (_query_time(query.get(key), _own_time()) for key in ("since", "until"))
     if since and until and (until <= since or query["until"] == query["since"]):
         raise InvalidImport("the window is empty; until must be later than since, and a plain date means its midnight")
     return _Query(
@@ -4144,18 +4218,27 @@ def _list_window(window: _Window, query: _Query, mastra: _Mastra) -> _Listing:
                 ties.add(reached)
             elif _is_side_work(row):
                 side_traces.add(row["traceId"])
-            elif not listed.is_branch or not row.get("parentSpanId"):
+            elif not (wanted := _wanted(row, listed)).only_if_root or wanted.trace_id not in side_traces:
                 is_empty = False
-                yield _Wanted(row["traceId"], reached)
-            elif row["traceId"] not in side_traces:
-                is_empty = False
-                yield _Wanted(row["traceId"], reached, only_if_root=str(row.get("spanId")))
+                yield wanted
         if is_empty:
             yield from _roots_in_future(query.filters, mastra)
     except (_Fault, _Stop) as error:
         yield _Reached(reached)
         raise error if isinstance(error, _Stop) else _Stop(f"the trace list failed: {error}") from None
     yield _Reached(max(window.since, window.until))
+
+
+def _wanted(root: _Json, listed: _Listed) -> _Wanted:
+    span_id = str(root.get("spanId"))
+    return _Wanted(
+        trace_id=root["traceId"],
+        started=listed.time,
+        only_if_root=span_id if listed.is_branch and root.get("parentSpanId") else None,
+        span_id=span_id,
+        entity_id=_text_or_none(root.get("entityId")),
+        may_be_part=root.get("spanType") not in _RUNS or _at(root, "metadata", "resumed") is True,
+    )
 
 
 def _settled_rows(window: _Window, query: _Query, mastra: _Mastra) -> Iterator[_Listed | _Reached]:
@@ -4379,7 +4462,12 @@ class _Nested(NamedTuple):
 class _Stopped(NamedTuple):
     """The fetch ended early. This is its last outcome."""
 
-    error: str
+    reason: str
+    advice: str
+
+    @property
+    def error(self) -> str:
+        return f"the fetch ended early: {self.reason}; {self.advice}"
 
 
 class _Covered(NamedTuple):
@@ -4478,7 +4566,8 @@ class _Fetch:
                 reached = window.since
                 yield _Covered(reached, reached)
                 listing = chain(listing, self._newly_listed(window))
-            for event in _unless_all_fail(self._settled(listing)):
+            events = self._settled(listing)
+            for event in _unless_all_fail(events) if window else events:
                 if not isinstance(event, _Reached):
                     left_out += _starts_left_out(event)
                     if not isinstance(event, _Unlisted):
@@ -4491,7 +4580,7 @@ class _Fetch:
             if isinstance(stop, _BadConnection) and not self._http.has_answered:
                 raise InvalidImport(str(stop)) from None
             advice = _go_on_from(reached, left_out) if reached else _go_on_with(list(unanswered))
-            yield _Stopped(f"the fetch ended early: {stop}; {advice}")
+            yield _Stopped(str(stop), advice)
         finally:
             self._http.stop(_Stop("the fetch is over"))
 
@@ -4605,7 +4694,13 @@ class _Fetch:
             return None
         if self._query.include_unfinished or (self._takes_abandoned and quiet_for >= _ABANDONED_AFTER):
             return None
-        return _Waiting(wanted, wanted.started or progress.started, state)
+        return _waiting(wanted, progress, state)
+
+
+def _waiting(wanted: _Wanted, progress: _Progress, state: str) -> _Waiting:
+    if progress.trees and not wanted.entity_id:
+        wanted = wanted._replace(entity_id=_text_or_none(progress.trees[0].root.fields.get("entityId")))
+    return _Waiting(wanted, wanted.started or progress.started, state)
 
 
 def _batches(jobs: Iterator[_Job]) -> Iterator[list[_Event | _WithoutRows]]:
@@ -4633,10 +4728,6 @@ def _batches(jobs: Iterator[_Job]) -> Iterator[list[_Event | _WithoutRows]]:
         yield batch
         raise
     yield batch
-
-
-def _compact(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _unless_all_fail(events: Iterator[_T]) -> Iterator[_T]:
@@ -4744,6 +4835,10 @@ def _read_file(name: str, limit: float = _MAX_PAYLOAD_BYTES) -> bytes:
             return content.getvalue()
     except OSError as error:
         raise InvalidImport(f"{error.strerror}; give the path of a trace file") from None
+
+
+def _lines_of(payload: _Payload, copies: list[_Item]) -> bytes:
+    return b"".join(payload.data[copy.start : copy.end].translate(_LINE_BREAKS_TO_TABS) + b"\n" for copy in copies)
 
 
 def _part_number(path: Path) -> int:
@@ -4953,7 +5048,7 @@ def _trace_ids_in(part: Path) -> list[str]:
 
 def _joined(windows: list[_Covered]) -> list[_Covered]:
     """Join those that meet. None ends after now by our own clock, or one wrong answer would hide all later gaps."""
-    now = datetime.fromtimestamp(time.time(), UTC)
+    now = _own_time()
     joined: list[_Covered] = []
     for since, until in sorted(windows):
         if joined and since <= joined[-1].until:
@@ -4979,7 +5074,645 @@ def _locked_folder(path: Path) -> Iterator[_Folder]:
         yield _Folder(path)
 
 
-# ---- 20. The table ---------------------------------------------------------------------------------------------------
+# ---- 20. Kitaru's routes ---------------------------------------------------------------------------------------------
+
+_KITARU_ADDRESS = "set KITARU_API_URL (or --server) to Kitaru's address, such as http://localhost:8000, without /api/v1"
+_KITARU_API = _Api(
+    name="Kitaru",
+    url_variable="KITARU_API_URL",
+    token_variable="KITARU_API_KEY",
+    other_headers={},
+    if_malformed=_KITARU_ADDRESS,
+    if_wrong_server=_KITARU_ADDRESS,
+    if_unauthorised="set KITARU_API_KEY to a key that may write sessions",
+)
+_OLDEST_KITARU = (0, 27)
+_PROVIDER = "mastra"
+_MAX_AGENT_NAME = 255
+_KITARU_PAGE_SIZE, _NODES_A_REQUEST, _IDS_A_FILTER = 1000, 500, 100  # The most that Kitaru takes.
+
+
+class _Conflict(_Fault):
+    """Kitaru has that already: from another run, or from a try whose answer was lost."""
+
+
+class _Evaluation(NamedTuple):
+    verdict: _Verdict  # Under its unique name.
+    is_posted: bool  # Through the API, rather than by an evaluator.
+
+
+def _is(field: str, operator: str, value: Any) -> _Json:
+    return {"field": field, "op": operator, "value": value}
+
+
+def _chunks(items: Sequence[_T], size: int) -> Iterator[Sequence[_T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _agent_name(entity_id: str | None) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", entity_id or "").strip("_-")[:_MAX_AGENT_NAME].rstrip("_-") or "mastra"
+
+
+class _Kitaru(_Client):
+    """Kitaru's REST API. Each write is atomic, and safe to repeat."""
+
+    def __init__(self, connection: Mapping[str, str], announce: _Announce) -> None:
+        super().__init__(_KITARU_API, connection, "api/v1", "/agents?size=1", math.inf, announce)
+        self._agent_ids: dict[str, str] = {}  # By name.
+        self._agent_lock = threading.Lock()
+
+    def greet(self) -> None:
+        """Check the address, the version and the key."""
+        version = str(self._call(dict, "/info").get("version"))
+        if tuple(map(int, re.findall(r"\d{1,9}", version))) < _OLDEST_KITARU:
+            raise InvalidImport(f"{self.http.base} has version {_quote(version)}; use a Kitaru of 0.27 or later")
+        self._read_agents()
+
+    def agent_id(self, name: str) -> str | None:
+        return self._agent_ids.get(name)
+
+    def sessions(self, *conditions: _Json) -> Iterator[_Json]:
+        """List sessions that came from Mastra, without their payloads. Those of deleted agents are among them."""
+        return self._list("/sessions", [_is("imported_from", "eq", _PROVIDER), *conditions])
+
+    def sessions_with_ids(self, external_ids: Sequence[str]) -> Iterator[_Json]:
+        for chunk in _chunks(external_ids, _IDS_A_FILTER // 2):  # Or the address would be too long for a proxy.
+            yield from self.sessions(_is("external_id", "in", chunk))
+
+    def node_ids(self, session_id: str) -> set[str]:
+        return {node["external_id"] for node in self._list(f"/sessions/{session_id}/nodes")}
+
+    def evaluations(self, session_ids: Sequence[str]) -> dict[str, list[_Evaluation]]:
+        found: dict[str, list[_Evaluation]] = {session_id: [] for session_id in session_ids}
+        for chunk in _chunks(session_ids, _IDS_A_FILTER):
+            for row in self._list("/evaluations", [_is("session_id", "in", chunk)]):
+                value = row["value"] if row["score"] is None else row["score"]
+                verdict = _Verdict(row["name"], value, row["explanation"] or None)
+                found[row["session_id"]].append(_Evaluation(verdict, is_posted=not row["evaluator_version_id"]))
+        return found
+
+    def add_session(self, agent: str, fields: _Json) -> str:
+        """Write a session without its nodes, and return its id."""
+        body = {name: value for name, value in fields.items() if name != "nodes"}
+        body |= {"agent_id": self._ensure_agent(agent), "origin": "imported", "imported_from": _PROVIDER}
+        return self._id_in(self._call(dict, "/sessions", _compact(body)))
+
+    def add_nodes(self, session_id: str, nodes: list[_Json]) -> None:
+        for chunk in _chunks(_in_order_of_start(nodes), _NODES_A_REQUEST):
+            self._call(list, f"/sessions/{session_id}/nodes", _compact({"nodes": chunk}))
+
+    def add_evaluations(self, session_id: str, evaluations: list[_Json]) -> None:
+        self._call(list, f"/sessions/{session_id}/evaluations", _compact({"evaluations": evaluations}))
+
+    def _ensure_agent(self, name: str) -> str:
+        with self._agent_lock:
+            if name not in self._agent_ids:
+                try:
+                    self._agent_ids[name] = self._id_in(self._call(dict, "/agents", _compact({"name": name})))
+                except _Conflict:
+                    self._read_agents()
+                    if name not in self._agent_ids:
+                        raise
+            return self._agent_ids[name]
+
+    def _read_agents(self) -> None:
+        self._agent_ids = {agent["name"]: agent["id"] for agent in self._list("/agents")}
+
+    def _list(self, route: str, conditions: Sequence[_Json] = ()) -> Iterator[_Json]:
+        params: _Json = {"size": _KITARU_PAGE_SIZE} | ({"filter": _compact({"and": conditions})} if conditions else {})
+        while True:
+            page = self._call(dict, f"{route}?{urlencode(params)}")
+            cursor = page.get("next_cursor")
+            if type(page.get("items")) is not list or (cursor and cursor == params.get("cursor")):
+                raise _WrongServer(f"{self.http.base}{route} answered", self._api)
+            yield from page["items"]
+            if not cursor:
+                return
+            params["cursor"] = cursor
+
+    def _id_in(self, created: _Json) -> str:
+        if not _is_name(created.get("id")):
+            raise _WrongServer(f"{self.http.base} answered", self._api)
+        return str(created["id"])
+
+    def _said(self, answer: _Json) -> str:
+        detail = answer.get("detail")
+        if type(detail) is list and detail:  # Each entry also repeats all that was sent.
+            return f"{_at(detail[0], 'loc')}: {_at(detail[0], 'msg')}"
+        return _error_message(detail or answer)
+
+    def _own_fault(self, path: str, status: int, value: Any, answer: str) -> Exception | None:
+        if status == 409:
+            return _Conflict(f"{answer}; run sync again")
+        if status == 403:
+            return self.http.stop(_BadConnection(f"{answer}; {self._api.if_unauthorised}"))
+        if status == 413:
+            return _Fault(f"{answer}; let the proxy before Kitaru take larger requests")
+        if status == 404 and self.http.has_answered and _at(value, "detail"):
+            return _Fault(f"{answer}; if it was deleted just now, run sync again")
+        return None
+
+
+# ---- 21. Sync --------------------------------------------------------------------------------------------------------
+# Sync keeps no state. It lists the roots on one side and the sessions on the other, and fetches only the traces of
+# which a session is missing or may not be whole. It can be stopped at any point, because of the order of its writes:
+# a session, its nodes, and then all its evaluations in one request; and of a trace's sessions, the first one last.
+
+_WORKERS_NODE_BATCH = 200  # A session with no more nodes than this has all of them or none.
+_PROOFS_OF_NODES = (*_COLUMN_EVALUATIONS, _NO_VERDICT.name)  # Sync posts these only once all nodes are there.
+_TRIES_AFTER_CONFLICTS = 5
+
+
+class _Count(NamedTuple):
+    """Something that has happened in one Kitaru agent."""
+
+    agent: str
+    what: str  # new, held, repaired, waiting, late, other_mode or missing.
+    number: int = 1
+
+
+class _Problem(NamedTuple):
+    error: str
+    started: datetime | None = None  # Known if the fault lies in one listed trace itself.
+
+
+_News = _Count | _Problem
+_LateRows = dict[str, list[tuple[str | None, _Verdict]]]  # By trace: each score or feedback, with the span it is for.
+
+
+class _Held(NamedTuple):
+    """What a listing shows of a session in Kitaru."""
+
+    id: str
+    agent_id: str
+    external_id: str
+    started: datetime
+    ended: datetime
+    is_finished: bool
+    has_history: bool | None
+    has_any_node: bool
+    node_count: int | None  # With `verdicts`, as its metadata has them. Format 2 and other importers give neither.
+    verdicts: Sequence[_Verdict]
+
+
+class _Standing(NamedTuple):
+    """How Kitaru stands with one trace."""
+
+    trace_id: str
+    held: list[tuple[str, _Held]]  # Each with its agent's name.
+    missing: list[_Wanted]
+    is_selected: bool = True  # Otherwise only its rows are.
+
+
+def _problem(fault: _Fault, wanted: _Wanted) -> _Problem:
+    lies_in_server = isinstance(fault, _KeptFailing | _WrongServer | _Conflict)
+    return _Problem(fault.about(wanted.trace_id), None if lies_in_server else wanted.started)
+
+
+def _held(session: _Json) -> _Held:
+    mastra = _at(session, "metadata", "mastra")
+    node_count, is_finished = _at(mastra, "node_count"), session["status"] != _IN_PROGRESS
+    return _Held(
+        id=session["id"],
+        agent_id=session["agent_id"],
+        external_id=session["external_id"],
+        started=_zoned_time(session["started_at"]) or _FIRST_INSTANT,
+        ended=(is_finished and _zoned_time(session["ended_at"])) or _LAST_INSTANT,
+        is_finished=is_finished,
+        has_history=_at(mastra, "replay", "history_only_declared"),
+        has_any_node=session["tokens"] is not None,  # Kitaru adds them up, if only to 0, as nodes arrive.
+        node_count=node_count,
+        verdicts=_verdicts(mastra) if node_count else (),
+    )
+
+
+def _lacking(verdicts: Iterable[_Verdict], evaluations: list[_Evaluation]) -> list[_Verdict]:
+    """Return the verdicts that no evaluation has, under their name or that name with a number."""
+    known = {verdict for verdict, _ in evaluations}
+    known |= {verdict._replace(name=re.sub(r"\.\d+$", "", verdict.name)) for verdict in known}
+    return [verdict for verdict in verdicts if verdict not in known]
+
+
+def _late_rows(trace_id: str, rows: dict[str, list[Any]]) -> list[tuple[str | None, _Verdict]]:
+    """Read scores and feedback just as a session would."""
+    _, scores, feedback, _ = _read_rows(_CleanTrace(trace_id, [], [], rows, []), spans=())
+    verdicts = _judgements([*map(_score, scores)], [*map(_feedback, feedback)])
+    return [(_text_or_none(row.get("spanId")), each) for row, each in zip(scores + feedback, verdicts, strict=True)]
+
+
+class _Writer:
+    """Makes the sessions of one trace whole in Kitaru, whatever is there of them."""
+
+    def __init__(self, kitaru: _Kitaru, params: _Params, into: str | None) -> None:
+        self._kitaru, self._params, self._into = kitaru, params, into
+
+    def agent_for(self, entity_id: str | None) -> str:
+        return self._into or _agent_name(entity_id)
+
+    def external_id(self, trace_id: str, span_id: str | None = None) -> str:
+        return _external_id(_storable_text(f"{trace_id}:{span_id}" if span_id else trace_id), self._params.namespace)
+
+    def find(self, external_ids: Sequence[str]) -> Iterator[tuple[str, _Json]]:
+        """Yield the sessions with these ids that are in the agent where they belong, each with its name."""
+        for session in self._kitaru.sessions_with_ids(external_ids):
+            agent = self.agent_for(_text_or_none(_at(session, "metadata", "mastra", "entity_id")))
+            if session["agent_id"] == self._kitaru.agent_id(agent):
+                yield agent, session
+
+    def count_held(self, agent: str, held: _Held) -> list[_Count]:
+        has_other_mode = held.has_history is not None and held.has_history != self._params.history_only
+        return [_Count(agent, "held"), _Count(agent, "other_mode", has_other_mode)]
+
+    def write(self, delivered: _Delivered) -> list[_News]:
+        wanted = delivered.wanted
+        try:
+            items = list(_convert(delivered.payload, self._params))
+        except InvalidImport as error:
+            return [_problem(_Fault(error), wanted)]
+        if failures := [item for item in items if isinstance(item, _Failure)]:
+            return [_Problem(failure.error, wanted.started) for failure in failures]
+        sessions = [item.fields for item in items if isinstance(item, _Session)]
+        seems_new = wanted.span_id is not None and len(sessions) == 1  # It is wanted for a root that is missing.
+        try:
+            return [
+                *_past_conflicts(lambda is_again: self._write(wanted.trace_id, sessions, seems_new and not is_again))
+            ]
+        except _Fault as fault:
+            return [_problem(fault, wanted)]
+
+    def add_lacking(self, session_id: str, verdicts: Sequence[_Verdict], known: list[_Evaluation] | None) -> int:
+        """Add the verdicts that a session lacks, and return their number."""
+
+        def add(is_again: bool) -> int:
+            present = self._kitaru.evaluations([session_id])[session_id] if is_again or known is None else known
+            if lacking := _lacking(verdicts, present):
+                self._kitaru.add_evaluations(session_id, _evaluations(lacking, (each.verdict.name for each in present)))
+            return len(lacking)
+
+        return _past_conflicts(add)
+
+    def _write(self, trace_id: str, sessions: list[_Json], seems_new: bool) -> list[_Count]:
+        agents = [self.agent_for(session["metadata"]["mastra"]["entity_id"]) for session in sessions]
+        ids = [sessions[0]["external_id"]]
+        held: dict[tuple[str | None, str], _Held] = {}
+        if not seems_new:
+            ids, held = self._find_held(trace_id, sessions, agents)
+        counts = []
+        for session, agent, external_id in reversed(list(zip(sessions, agents, ids, strict=True))):
+            if found := held.get((self._kitaru.agent_id(agent), external_id)):
+                counts += self._complete(found, session, agent)
+            else:
+                counts.append(self._create(session | {"external_id": external_id}, agent))
+        return counts
+
+    def _find_held(
+        self, trace_id: str, sessions: list[_Json], agents: list[str]
+    ) -> tuple[list[str], dict[tuple[str | None, str], _Held]]:
+        """Return each session's id, and those that Kitaru has by agent and id.
+
+        The earliest root has the trace's id, unless another was stored sooner and came to Kitaru under it.
+        """
+        plain = self.external_id(trace_id)
+        ids = [self.external_id(trace_id, session["nodes"][0]["external_id"]) for session in sessions]
+        agent_ids = set(map(self._kitaru.agent_id, agents))
+        found = [_held(each) for each in self._kitaru.sessions_with_ids([plain, *ids]) if each["agent_id"] in agent_ids]
+        owner: int | None = 0
+        if holder := next((held for held in found if held.external_id == plain), None):
+            owner = _same_run(holder, sessions)
+        if owner is not None and ids[owner] not in (held.external_id for held in found):
+            ids[owner] = plain
+        return ids, {(held.agent_id, held.external_id): held for held in found}
+
+    def _create(self, session: _Json, agent: str) -> _Count:
+        session_id = self._kitaru.add_session(agent, session)
+        self._kitaru.add_nodes(session_id, session["nodes"])
+        if session["status"] != _IN_PROGRESS:
+            self.add_lacking(session_id, _verdicts(session["metadata"]["mastra"]), known=[])
+        return _Count(agent, "new")
+
+    def _complete(self, held: _Held, session: _Json, agent: str) -> list[_Count]:
+        """A whole session keeps its values, even if its trace has grown since."""
+        stored = self._kitaru.node_ids(held.id)
+        lacks_nodes = len(stored) < (held.node_count or math.inf)
+        needs_repair = lacks_nodes and not stored.issuperset(node["external_id"] for node in session["nodes"])
+        if needs_repair:  # All again, since another import may have put a token count on another node.
+            self._kitaru.add_nodes(held.id, session["nodes"])
+        added, mastra = 0, session["metadata"]["mastra"]
+        if held.is_finished:
+            verdicts = list(held.verdicts) or _verdicts(mastra)
+            known = set(verdicts)
+            verdicts += [each for each in _judgements(mastra["scores"], mastra["feedback"]) if each not in known]
+            added = self.add_lacking(held.id, verdicts, known=None)
+        if needs_repair:
+            return [_Count(agent, "repaired")]
+        return [*self.count_held(agent, held), _Count(agent, "late", added)]
+
+
+def _past_conflicts(attempt: Callable[[bool], _T]) -> _T:
+    """Repeat an attempt that met what Kitaru already has, and tell it so, so that it looks first."""
+    for tries in range(_TRIES_AFTER_CONFLICTS):
+        with suppress(_Conflict):
+            return attempt(tries > 0)
+    return attempt(True)
+
+
+def _same_run(held: _Held, sessions: list[_Json]) -> int | None:
+    """Return the index of the session that a held one stands for: the nearest in start of those that overlap it."""
+    distances = {
+        index: abs(session["started_at"] - held.started)
+        for index, session in enumerate(sessions)
+        if session["started_at"] <= held.ended and held.started <= (session["ended_at"] or _LAST_INSTANT)
+    }
+    return min(distances, key=distances.__getitem__, default=None)
+
+
+class _Sync:
+    """Compares a selection with Kitaru, and writes what is lacking there."""
+
+    def __init__(self, kitaru: _Kitaru, params: _Params, into: str | None, concurrency: int, is_dry: bool) -> None:
+        self._kitaru, self._namespace, self._concurrency, self._is_dry = kitaru, params.namespace, concurrency, is_dry
+        self._writer = _Writer(kitaru, params, into)
+
+    def of_window(self, query: _Query, mastra: _Mastra) -> Iterator[_News]:
+        window = _open_window(query, mastra)
+        roots: dict[tuple[str, str | None], _Wanted] = {}
+        for listed in _list_window(window, query, mastra):
+            if isinstance(listed, _Wanted):
+                roots.setdefault((listed.trace_id, listed.span_id), listed)
+            elif isinstance(listed, _Unlisted):
+                yield _Problem(listed.error)
+        if not roots:
+            _check_entity(query.filters, mastra)
+        standings = self._compare(list(roots.values()))
+        if self._is_dry:
+            yield from self._count(standings)
+            return
+        rows = yield from _rows_in_window(window, query, mastra)
+        standings += self._outside_selection(rows, standings, query.filters)
+        wanted = yield from self._review(standings, rows)
+        by_id = query._replace(since=None, until=None)
+        yield from self._write_all(_Fetch(by_id, mastra, remembered=wanted, takes_abandoned=True).outcomes())
+
+    def of_ids(self, query: _Query, mastra: _Mastra) -> Iterator[_News]:
+        if self._is_dry:  # Only a trace itself could say which agent it belongs to.
+            ids = [self._writer.external_id(trace_id) for trace_id in dict.fromkeys(query.trace_ids or ())]
+            held = [_Count(agent, "held") for agent, _ in self._writer.find(ids)]
+            yield from held
+            if len(held) < len(ids):
+                yield _Count(self._writer.agent_for("unknown"), "missing", len(ids) - len(held))
+            return
+        for outcome in _Fetch(query, mastra, takes_abandoned=True).outcomes():
+            if isinstance(outcome, _Delivered):
+                yield from self.of_payload(outcome.payload, mastra.http.now())
+            else:
+                yield from self._undelivered(outcome)
+
+    def of_payload(self, data: bytes, now: datetime) -> Iterator[_News]:
+        """Each trace is read twice, so that all are compared before one is written and few are held at once."""
+        payload = _Payload(data)
+        index = _index(payload)
+        yield from (_Problem(failure.error) for failure in index.failures)
+        filed = {trace_id: _look_at(trace_id, payload, copies, now) for trace_id, copies in index.copies.items()}
+        standings = self._compare([root for trace in filed.values() for root in trace.roots])
+        if self._is_dry:
+            yield from self._count(standings)
+            return
+        wanted = yield from self._review(standings, {trace_id: trace.rows for trace_id, trace in filed.items()})
+        yield from self._write_all(
+            filed[each.trace_id].waiting or _Delivered(each, _lines_of(payload, index.copies[each.trace_id]))
+            for each in wanted
+        )
+
+    def _compare(self, roots: list[_Wanted]) -> list[_Standing]:
+        sessions = self._sessions_around(roots)
+        by_trace = defaultdict(list)
+        for root in roots:
+            by_trace[root.trace_id].append(root)
+        return [self._standing(trace_id, its_roots, sessions) for trace_id, its_roots in by_trace.items()]
+
+    def _sessions_around(self, roots: list[_Wanted]) -> dict[tuple[str, str], _Held]:
+        """List what each root's agent holds of that time, by agent and id. Stop if a root is there under another id."""
+        starts: dict[str, set[tuple[datetime, str]]] = defaultdict(set)
+        for root in roots:
+            if root.started:
+                starts[self._writer.agent_for(root.entity_id)].add((root.started, root.trace_id))
+        sessions = {}
+        for agent, runs in starts.items():
+            if not (agent_id := self._kitaru.agent_id(agent)):
+                continue
+            bounds = _is("started_at", "ge", min(runs)[0]), _is("started_at", "le", max(runs)[0])
+            elsewhere = {}  # The namespaces of those runs that are held under another.
+            for session in self._kitaru.sessions(_is("agent_id", "eq", agent_id), *bounds):
+                held, mastra = _held(session), _at(session, "metadata", "mastra")
+                trace_id, namespace = _at(mastra, "trace_id") or held.external_id, _at(mastra, "source_namespace")
+                if namespace != self._namespace and (held.started, trace_id) in runs:
+                    elsewhere[trace_id] = namespace
+                sessions[agent, held.external_id] = held
+            for trace_id, namespace in elsewhere.items():
+                if (agent, self._writer.external_id(trace_id)) not in sessions:
+                    raise _OtherNamespace(agent, trace_id, namespace)
+        return sessions
+
+    def _standing(self, trace_id: str, roots: list[_Wanted], sessions: dict[tuple[str, str], _Held]) -> _Standing:
+        if any(not root.only_if_root and not root.may_be_part for root in roots):
+            roots = [root for root in roots if not root.only_if_root]  # Beside a parentless run, they are nested.
+        held: list[tuple[str, _Held]] = []
+        unmatched, plain_id = [], self._writer.external_id(trace_id)
+        for root in roots:
+            agent = self._writer.agent_for(root.entity_id)
+            first = sessions.get((agent, plain_id))
+            if further := sessions.get((agent, self._writer.external_id(trace_id, root.span_id))):
+                held.append((agent, further))
+            elif first and first.started == root.started and (agent, first) not in held:
+                held.append((agent, first))
+            else:
+                unmatched.append(root)
+        return _Standing(trace_id, held, [root for root in unmatched if not _is_part_of(root, held)])
+
+    def _count(self, standings: list[_Standing]) -> Iterator[_Count]:
+        for _, held, missing, _ in standings:
+            for agent, session in held:
+                yield from self._writer.count_held(agent, session)
+            sure = [root for root in missing if not root.only_if_root]
+            for root in sure if held else sure or missing[:1]:
+                yield _Count(self._writer.agent_for(root.entity_id), "missing")
+
+    def _outside_selection(self, rows: _LateRows, standings: list[_Standing], filters: _Json) -> list[_Standing]:
+        """Find the sessions of the traces that have rows in the window, but began before it."""
+        trace_ids = {self._writer.external_id(trace_id): trace_id for trace_id in rows}
+        for standing in standings:
+            for _, held in standing.held:
+                trace_ids.pop(held.external_id, None)
+            if any(not root.only_if_root for root in standing.missing):  # It is fetched, with its rows.
+                trace_ids.pop(self._writer.external_id(standing.trace_id), None)
+        return [
+            _Standing(trace_ids[session["external_id"]], [(agent, _held(session))], [], is_selected=False)
+            for agent, session in self._writer.find(list(trace_ids))
+            if _passes(_at(session, "metadata", "mastra"), filters)
+        ]
+
+    def _review(self, standings: list[_Standing], rows: _LateRows) -> Generator[_News, None, list[_Wanted]]:
+        """Give whole sessions their late rows, and return the traces that are needed for all else."""
+
+        def review(chunk: Sequence[_Standing]) -> list[_News | _Wanted]:
+            session_ids = [held.id for standing in chunk if not standing.missing for _, held in standing.held]
+            evaluations = self._kitaru.evaluations(session_ids)
+            return [result for each in chunk for result in self._review_trace(each, rows, evaluations)]
+
+        wanted = []
+        for results in _in_threads(review, _chunks(standings, _IDS_A_FILTER), self._concurrency):
+            wanted += [result for result in results if isinstance(result, _Wanted)]
+            yield from (result for result in results if not isinstance(result, _Wanted))
+        return wanted
+
+    def _review_trace(
+        self, standing: _Standing, rows: _LateRows, evaluations: dict[str, list[_Evaluation]]
+    ) -> Sequence[_News | _Wanted]:
+        trace_id, sessions, missing, is_selected = standing
+        if not sessions:
+            return [root for root in missing if not root.only_if_root][:1] or missing
+        whole_trace = _Wanted(trace_id, sessions[0][1].started)
+        try:
+            if missing or (is_selected and not all(self._is_whole(held, evaluations[held.id]) for _, held in sessions)):
+                return [whole_trace]
+            late = self._share_out(standing, rows.get(trace_id, []), evaluations)
+            if late is None:
+                return [whole_trace]
+            counts = []
+            for agent, held in sessions:
+                counts += self._writer.count_held(agent, held) if is_selected else []
+                if verdicts := late.get(held.id):
+                    counts.append(
+                        _Count(agent, "late", self._writer.add_lacking(held.id, verdicts, evaluations[held.id]))
+                    )
+            return counts
+        except _Fault as fault:
+            return [_problem(fault, whole_trace)]
+
+    def _is_whole(self, held: _Held, evaluations: list[_Evaluation]) -> bool:
+        """Tell whether a session is known to have all its nodes and all the evaluations that its metadata gives."""
+        if held.is_finished and _lacking(held.verdicts, evaluations):
+            return False
+        if any(is_posted and verdict.name in _PROOFS_OF_NODES for verdict, is_posted in evaluations):
+            return True
+        if not held.node_count or not held.has_any_node:
+            return False
+        return held.node_count <= _WORKERS_NODE_BATCH or len(self._kitaru.node_ids(held.id)) >= held.node_count
+
+    def _share_out(
+        self,
+        standing: _Standing,
+        rows: list[tuple[str | None, _Verdict]],
+        evaluations: dict[str, list[_Evaluation]],
+    ) -> dict[str, list[_Verdict]] | None:
+        """Return the new verdicts by session, or None if only the trace can tell which session one is for."""
+        sessions = [held for _, held in standing.held if held.is_finished]
+        lacking = {held.id: set(_lacking((verdict for _, verdict in rows), evaluations[held.id])) for held in sessions}
+        if not any(lacking.values()):
+            return {}
+        holders = {span_id: held.id for _, held in standing.held for span_id in self._kitaru.node_ids(held.id)}
+        plain_id = self._writer.external_id(standing.trace_id)
+        first = next((held.id for held in sessions if held.external_id == plain_id), "")
+        late = defaultdict(list)
+        for span_id, verdict in rows:
+            session_id = holders.get(span_id or "", first)
+            if verdict in lacking.get(session_id, ()):
+                if span_id and span_id not in holders:
+                    return None
+                late[session_id].append(verdict)
+        return late
+
+    def _write_all(self, outcomes: Iterator[_Outcome]) -> Iterator[_News]:
+        def write(outcome: _Outcome) -> list[_News]:
+            return self._writer.write(outcome) if isinstance(outcome, _Delivered) else self._undelivered(outcome)
+
+        return chain.from_iterable(_in_threads(write, outcomes, self._concurrency))
+
+    def _undelivered(self, outcome: _Outcome) -> list[_News]:
+        if isinstance(outcome, _Stopped):
+            raise _Stop(outcome.reason)
+        if isinstance(outcome, _Waiting):
+            return [_Count(self._writer.agent_for(outcome.wanted.entity_id), "waiting")]
+        return [_problem(outcome.fault, outcome.wanted)] if isinstance(outcome, _Failed) else []
+
+
+class _OtherNamespace(InvalidImport):
+    """To go on would count a trace twice."""
+
+    def __init__(self, agent: str, trace_id: str, namespace: str | None) -> None:
+        same = f"--source-namespace {_quote(namespace)}" if namespace else "no --source-namespace"
+        problem = f"the Kitaru agent {agent} holds trace {_quote(trace_id)} under another namespace"
+        super().__init__(f"{problem}, and would count it twice; give {same}, or another agent with --into")
+
+
+def _is_part_of(root: _Wanted, held: list[tuple[str, _Held]]) -> bool:
+    """Tell whether a listed span that need not be a root began while a held session of its trace went on."""
+    if not root.started or not (root.only_if_root or root.may_be_part):
+        return False
+    return any(session.started <= root.started <= session.ended for _, session in held)
+
+
+def _passes(mastra: Any, filters: _Json) -> bool:
+    """Tell whether a session's `metadata.mastra` shows that its root passes a query's filters."""
+    for row in _FILTERS.values():
+        wanted, own = filters.get(row.field), _at(mastra, row.metadata_key)
+        if wanted and not (all(tag in (own or ()) for tag in json.loads(wanted)) if row.is_list else own == wanted):
+            return False
+    return True
+
+
+def _check_entity(filters: _Json, mastra: _Mastra) -> None:
+    """A mistyped agent or workflow would look like a quiet night."""
+    if "entityId" not in filters:
+        return
+    of_kind = {"spanType": filters["spanType"]}
+    of_entity = of_kind | {"entityId": filters["entityId"]}
+    route = "branches" if mastra.has_route("branches") else "traces"
+    if not mastra.newest(route, of_entity):
+        known = ", ".join(map(_quote, dict.fromkeys(str(row.get("entityId")) for row in mastra.newest(route, of_kind))))
+        problem = f"Mastra has no run of the {filters['spanType'].removesuffix('_run')} {_quote(filters['entityId'])}"
+        raise InvalidImport(f"{problem}; give its id, not its name (recent runs are of: {known or 'none'})")
+
+
+def _rows_in_window(window: _Window, query: _Query, mastra: _Mastra) -> Generator[_Problem, None, _LateRows]:
+    """List the scores and feedback that were written in a window, whenever their traces began."""
+    until = window.until if query.until else mastra.http.now() + _MOST_AHEAD
+    rows: dict[str, dict[str, list[_Json]]] = defaultdict(lambda: defaultdict(list))
+    for kind in ("scores", "feedback"):
+        try:
+            for trace_id, row in _rows_by_time(mastra, kind, window.since, until) if mastra.has_route(kind) else ():
+                rows[trace_id][kind].append(row)
+        except _Fault as fault:
+            yield _Problem(f"late {kind} may be missing: {fault}")
+    return {trace_id: _late_rows(trace_id, its_rows) for trace_id, its_rows in rows.items()}
+
+
+class _Filed(NamedTuple):
+    """What a listing would show of a trace that is in a file."""
+
+    roots: list[_Wanted]
+    rows: list[tuple[str | None, _Verdict]]
+    waiting: _Waiting | None = None
+
+
+def _look_at(trace_id: str, payload: _Payload, copies: list[_Item], now: datetime) -> _Filed:
+    unknown = _Wanted(trace_id)  # It is never taken for held, so its conversion will say what is wrong with it.
+    try:
+        trace = _clean(trace_id, ((item, payload.decode(item)) for item in copies))
+    except _Fault:
+        return _Filed([unknown], [])
+    progress = _progress({"traceId": trace_id, "spans": trace.spans})
+    roots = [
+        _Wanted(trace_id, root.started, span_id=root.id, entity_id=_text_or_none(root.fields.get("entityId")))
+        for root in (tree.root for tree in progress.trees)
+    ]
+    state = progress.unfinished if now - progress.last_active < _ABANDONED_AFTER else None
+    return _Filed(
+        roots or [unknown], _late_rows(trace_id, trace.rows), _waiting(unknown, progress, state) if state else None
+    )
+
+
+# ---- 22. The table ---------------------------------------------------------------------------------------------------
 
 _COLUMNS = ("START (UTC)", "TRACE", "NAME", "STATUS", "TOKENS", "COST", "REPLAY", "QUESTION OR ERROR")
 _DISPENSABLE_COLUMNS = (
@@ -5130,10 +5863,18 @@ def _summary(rows: list[_TableRow]) -> Iterator[str]:
         yield f"{verdict} for {sessions}: {reason}"
 
 
-# ---- 21. Command line ------------------------------------------------------------------------------------------------
+# ---- 23. Command line ------------------------------------------------------------------------------------------------
 
 _PROGRESS_SECONDS = 0.5
 _NO_MATCH = "no trace matches; check the window and the filters, and that Mastra stores its traces"
+_CONNECTION_FLAGS = {
+    "url": "MASTRA_API_URL",
+    "prefix": "MASTRA_API_PREFIX",
+    "project_id": "MASTRA_PROJECT_ID",
+    "server": "KITARU_API_URL",
+}
+_ALL_TIME = "1970-01-01"
+_OLD_PROBLEM = timedelta(days=7)  # A sync of everything does not fail for ever over a trace that nobody will mend.
 
 
 class _Console:
@@ -5173,11 +5914,11 @@ class _Console:
     def note_window(self, is_covered: bool) -> None:
         self._has_covered_window = is_covered
 
-    def announce_part(self, path: Path) -> None:
-        """The parts are the result, so a reader who has seen enough of their names does not end the command."""
+    def report(self, text: str) -> None:
+        """Print a line about the result. A reader who has seen enough of these does not end the command."""
         self.clear_progress()
         try:
-            print(_printable(str(path)), flush=True)
+            print(_printable(text), flush=True)
         except BrokenPipeError:
             _discard(sys.stdout)
 
@@ -5204,9 +5945,23 @@ def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def _params(args: Namespace) -> _Params:
+    return _check_params({name: getattr(args, name) for name in ("source_namespace", *_PARAM_CHOICES)})
+
+
+def _connection(args: Namespace) -> dict[str, str]:
+    """A flag wins over its variable."""
+    flags = {variable: getattr(args, flag, None) for flag, variable in _CONNECTION_FLAGS.items()}
+    return os.environ | {variable: value for variable, value in flags.items() if value is not None}
+
+
+def _given_query(args: Namespace) -> _Json:
+    return {key: value for key in _QUERY_CHECKS if (value := getattr(args, key, None)) is not None}
+
+
 def _sessions(args: Namespace, console: _Console, fail: Callable[[str], None]) -> Iterator[_Session]:
     """Convert each file on its own, as Kitaru would."""
-    params = _check_params({name: getattr(args, name) for name in ("source_namespace", *_PARAM_CHOICES)})
+    params = _params(args)
     for name in _file_names(args.files, fail):
         try:
             for item in _without_collector(_convert(_read_file(name), params)):
@@ -5260,10 +6015,8 @@ def _print_table(rows: list[_TableRow], warnings: list[str]) -> None:
 
 
 def _fetch_command(args: Namespace, console: _Console) -> None:
-    flags = {"MASTRA_API_URL": args.url, "MASTRA_API_PREFIX": args.prefix, "MASTRA_PROJECT_ID": args.project_id}
-    query = _check_query({key: getattr(args, key) for key in _QUERY_CHECKS})
-    connection = os.environ | {name: value for name, value in flags.items() if value is not None}
-    mastra = _Mastra(connection, query.skip, math.inf, console.announce)
+    query = _check_query(_given_query(args))
+    mastra = _Mastra(_connection(args), query.skip, math.inf, console.announce)
     if args.out is not None:
         _fetch_into_folder(args, query, mastra, console)
         return
@@ -5290,7 +6043,7 @@ def _fetch_into_folder(args: Namespace, query: _Query, mastra: _Mastra, console:
         job = _Fetch(query, mastra, is_known=folder.knows, remembered=folder.remembered(), takes_abandoned=True)
         for part, trace_ids in writer.write(_lines_for_folder(map(folder.note, job.outcomes()), console)):
             folder.note_part(part, trace_ids)
-            console.announce_part(part)
+            console.report(str(part))
         if mastra.http.has_answered:  # A mistyped address must not claim the folder.
             folder.save()
         for start, end in folder.gaps():
@@ -5309,6 +6062,67 @@ def _lines_for_folder(outcomes: Iterable[_Outcome], console: _Console) -> Iterat
             yield outcome.wanted.trace_id, outcome.payload + b"\n"
 
 
+def _sync_command(args: Namespace, console: _Console) -> None:
+    given = _given_query(args)
+    if args.into is not None and args.into != _agent_name(args.into):
+        raise InvalidImport(f"Kitaru refuses the name {_quote(args.into)}; give --into {_agent_name(args.into)}")
+    if args.files and (keys := sorted(given.keys() - {"concurrency", "settle"})):
+        flag = _FILTERS[keys[0]].flag if keys[0] in _FILTERS else f"--{keys[0].replace('trace_ids', 'trace-id')}"
+        raise InvalidImport(f"files are taken whole, and {flag} speaks of Mastra; leave out one or the other")
+    is_everything = not (args.files or args.trace_ids or args.since)
+    query = _check_query(given if args.trace_ids else {"since": _ALL_TIME} | given)
+    old_before = _own_time() - _OLD_PROBLEM if is_everything else _FIRST_INSTANT
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    has_passed_over = False
+    try:
+        for news in _sync_news(args, query, console):
+            if isinstance(news, _Count):
+                counts[news.agent][news.what] += news.number
+                if news.what in ("new", "held", "repaired", "waiting"):
+                    console.advance()
+            elif news.started and news.started < old_before:
+                console.report(f"passed over: {news.error}")
+                has_passed_over = True
+            else:
+                console.fail(news.error)
+    except (_Stop, _Fault) as error:
+        console.fail(f"the sync ended early: {error}; run it again to go on" if counts else str(error))
+    finally:
+        for agent in sorted(counts):
+            console.report(_sync_line(agent, counts[agent], args.dry_run))
+    if not (counts or has_passed_over or console.failed):
+        console.report(_NO_MATCH)
+
+
+def _sync_news(args: Namespace, query: _Query, console: _Console) -> Iterator[_News]:
+    connection = _connection(args)
+    kitaru = _Kitaru(connection, console.announce)
+    sync = _Sync(kitaru, _params(args), args.into, query.concurrency, args.dry_run)
+    mastra = None if args.files else _Mastra(connection, query.skip, math.inf, console.announce)
+    kitaru.greet()
+    if mastra:
+        yield from sync.of_ids(query, mastra) if query.trace_ids else sync.of_window(query, mastra)
+    for name in _file_names(args.files, console.fail):
+        try:
+            for news in sync.of_payload(_read_file(name), kitaru.http.now()):
+                yield _Problem(f"{name}: {news.error}") if isinstance(news, _Problem) else news
+        except _OtherNamespace:
+            raise
+        except InvalidImport as error:
+            yield _Problem(f"{name}: {error}")
+
+
+def _sync_line(agent: str, counts: Counter[str], is_dry: bool) -> str:
+    line = f"{agent}: " + ", ".join(
+        f"{counts[what]} {what}" for what in (("held", "missing") if is_dry else ("new", "held", "repaired", "waiting"))
+    )
+    if not is_dry:
+        line += f", {_counted(counts['late'], 'late evaluation')}"
+    if counts["other_mode"]:
+        line += f"; {counts['other_mode']} held in another replay mode"
+    return line
+
+
 def _split_command(args: Namespace, console: _Console) -> None:
     writer = _PartWriter(Path(args.out), args.max_traces, args.max_mib)
     if any(Path(args.out).glob("part-*")):
@@ -5321,13 +6135,13 @@ def _split_command(args: Namespace, console: _Console) -> None:
     for failure in index.failures:
         console.fail(f"{args.file}: {failure.error}")
     for part, _ in writer.write(_lines_to_split(payload, index, args.file, console)):
-        console.announce_part(part)
+        console.report(str(part))
 
 
 def _lines_to_split(payload: _Payload, index: _Index, name: str, console: _Console) -> Iterator[tuple[str, bytes]]:
     """Keep all copies of a trace together, so that copies which differ are still noticed."""
     for trace_id, copies in index.copies.items():
-        lines = b"".join(payload.data[copy.start : copy.end].translate(_LINE_BREAKS_TO_TABS) + b"\n" for copy in copies)
+        lines = _lines_of(payload, copies)
         if len(lines) > _UPLOAD_LIMIT_BYTES:
             console.fail(f"{name}: {_TOO_LARGE.about(trace_id)}")
         else:
@@ -5337,13 +6151,14 @@ def _lines_to_split(payload: _Payload, index: _Index, name: str, console: _Conso
 
 def _argument_parser() -> ArgumentParser:
     parser = ArgumentParser(
-        description="Look at, convert, fetch and split Mastra traces for Kitaru.",
+        description="Bring Mastra traces into Kitaru, or look at, convert, fetch and split them.",
         epilog="Exit status: 0 if all went through, 1 if some traces failed, 2 if nothing could be done.",
     )
     parser.add_argument("--version", action="version", version=f"mastra-importer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, add_arguments, summary in (
         ("show", _show_command, _add_show_arguments, "list what an import would create"),
+        ("sync", _sync_command, _add_sync_arguments, "bring Kitaru into step with Mastra, or with files"),
         ("convert", _convert_command, _add_import_arguments, "print one session per line, as JSON"),
         ("fetch", _fetch_command, _add_fetch_arguments, "get traces from a Mastra server, one per line"),
         ("split", _split_command, _add_split_arguments, "divide a file into parts that Kitaru can take"),
@@ -5361,34 +6176,41 @@ def _add_show_arguments(add: Callable[..., object]) -> None:
 
 def _add_import_arguments(add: Callable[..., object]) -> None:
     add("files", nargs="+", metavar="FILE", help="getTrace responses, a folder of parts, or - for standard input")
+    _add_param_arguments(add)
+
+
+def _add_sync_arguments(add: Callable[..., object]) -> None:
+    add("files", nargs="*", metavar="FILE", help="files or folders of parts to take in place of Mastra")
+    add("--server", metavar="URL", help="Kitaru's address (default: KITARU_API_URL); a key is read from KITARU_API_KEY")
+    add("--into", metavar="NAME", help="one Kitaru agent for all sessions (default: one for each agent and workflow)")
+    add("--dry-run", action="store_true", help="only count the traces that Kitaru holds and lacks")
+    _add_param_arguments(add)
+    _add_selection_arguments(add)
+
+
+def _add_param_arguments(add: Callable[..., object]) -> None:
     add("--source-namespace", metavar="NAME", help="keep apart deployments whose trace ids may collide")
     add("--replay-context", choices=[_PARAM_CHOICES["replay_context"]], help="declare plain message history")
     add("--missing-parents", choices=[_PARAM_CHOICES["missing_parents"]], help="import spans whose parent is missing")
 
 
-def _add_fetch_arguments(add: Callable[..., object]) -> None:
-    add("--url", help="the server's address (default: MASTRA_API_URL); a token is read from MASTRA_API_TOKEN")
-    add("--prefix", help="the server's API prefix (default: MASTRA_API_PREFIX, or /api)")
+def _add_selection_arguments(add: Callable[..., object]) -> None:
+    add("--url", help="Mastra's address (default: MASTRA_API_URL); a token is read from MASTRA_API_TOKEN")
+    add("--prefix", help="Mastra's API prefix (default: MASTRA_API_PREFIX, or /api)")
     add("--project-id", metavar="ID", help="the project on Mastra's platform (default: MASTRA_PROJECT_ID)")
     add("--since", metavar="TIME", help=f"traces that started at or after this: {_TIME_FORMS}")
     add("--until", metavar="TIME", help="traces that started before this (default: now)")
     add("--trace-id", dest="trace_ids", action="append", metavar="ID", help="this trace, not a window; repeatable")
     for key, row in _FILTERS.items():
-        add(
-            row.flag,
-            dest=key,
-            action="append" if row.is_list else "store",
-            metavar="NAME",
-            help=f"traces {row.selects}",
-        )
+        action = "append" if row.is_list else "store"
+        add(row.flag, dest=key, action=action, metavar="NAME", help=f"traces {row.selects}")
     add("--settle", type=float, metavar="SECONDS", help=f"how long a trace must be quiet (default: {_DEFAULT_SETTLE})")
     add("--concurrency", type=int, metavar="N", help=f"traces to fetch at once (default: {_DEFAULT_CONCURRENCY})")
-    add(
-        "--skip",
-        action="append",
-        choices=_OPTIONAL_ROUTES,
-        help="do without a route that the server refuses; repeatable",
-    )
+    add("--skip", action="append", choices=_OPTIONAL_ROUTES, help="do without a route that Mastra refuses; repeatable")
+
+
+def _add_fetch_arguments(add: Callable[..., object]) -> None:
+    _add_selection_arguments(add)
     add("--include-unfinished", action="store_true", help="keep running and suspended traces too")
     add("--out", metavar="DIR", help="keep a folder of parts, fetch only what it lacks, and print the new parts")
     _add_part_arguments(add)
@@ -5415,7 +6237,12 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     args, console = _argument_parser().parse_args(argv), _Console()
     try:
-        _run(args, console)
+        args.run(args, console)
+        console.clear_progress()
+        sys.stdout.flush()
+    except InvalidImport as error:
+        console.fail(str(error))
+        return 2
     except BrokenPipeError:  # A reader that has seen enough is no fault.
         _discard(sys.stdout)
     except OSError as error:
@@ -5427,15 +6254,6 @@ def main(argv: list[str] | None = None) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     return console.exit_status()
-
-
-def _run(args: Namespace, console: _Console) -> None:
-    try:
-        args.run(args, console)
-    except InvalidImport as error:
-        console.fail(str(error))
-    console.clear_progress()
-    sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import importer
-from builders import metric_rows, model, nested, resumption, run_import, span, trace
+from builders import at, metric_rows, model, nested, resumption, run_import, session_of, span, trace
 
 ONE_CALL = span("root"), model("g", "root", "generation", 10), model("call", "g", "inference", 10)
 SCORE = {"scoreId": "1", "scorerId": "polite", "score": 0.8, "reason": "Kind.", "spanId": "root"}
@@ -172,3 +172,17 @@ def test_a_row_is_known_by_its_id_or_else_by_its_content(key, kept):
 def test_a_cost_context_without_a_figure_leaves_the_cost_to_the_metrics():
     spans = span("root"), model("g", "root", "generation", 10, costContext={"provider": "acme"})
     assert costs(imported(spans, metrics=metric_rows("g", 1, 2)))[0] == {"root": "3"}
+
+
+def test_the_question_user_and_thread_become_columns():
+    session = session_of(span("root", input="Why? " * 50, resourceId="kim", threadId="t1"))
+    columns = [("mastra.question", "Why? " * 40), ("mastra.user", "kim"), ("mastra.thread", "t1")]
+    assert [(name, value) for name, _, value, _ in evaluations(session)] == columns
+    del session.metadata["mastra"]["question"]  # As in a session that version 0.2 imported.
+    assert [(name, value) for name, _, value, _ in evaluations(session)] == columns
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_repeated_names_are_numbered_in_order_of_time(step):
+    scores = [SCORE | {"scoreId": str(number), "score": number, "timestamp": at(number)} for number in (1, 2)]
+    assert [each[:2] for each in evaluations(imported(scores=scores[::step]))] == [("polite", 1), ("polite.2", 2)]
