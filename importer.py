@@ -3778,6 +3778,10 @@ _PAGE_SIZE = 100  # The most that Mastra serves.
 _MOST_STALLED_PAGES = 3  # Empty, or the same as the one before.
 _MOST_PAGES = 1000  # Of one instant's spans, or of one trace's rows.
 _OPTIONAL_ROUTES = (*_ROW_KINDS, "branches")
+_ROUTE_FILTERS: dict[str, _Json] = {  # Every request for the route has these, if not others in their place.
+    "metrics": {"name": json.dumps(_TOTAL_METRICS)},
+    "branches": {"spanType": _AGENT},
+}
 _SPAN_SCORES = "span scores"  # The route of a run's own scores, which every store has.
 _MILLISECOND = timedelta(milliseconds=1)  # The grain of Mastra's times.
 # Stores order a tie at random, so paging by offset shows some of its rows twice and others never. Which ones, changes
@@ -3848,7 +3852,7 @@ class _Mastra(_Client):
 
     def has_route(self, name: str) -> bool:
         """Tell whether the store has one of the optional routes, and it is not skipped."""
-        return self._learn_route(name, lambda: self._check_access(name))
+        return self._learn_route(name, lambda: self._ask_for_nothing(name))
 
     def rows(self, kind: str, filters: _Json) -> list[_Json]:
         """Return the few metrics, scores or feedback rows that pass these filters."""
@@ -3918,6 +3922,8 @@ class _Mastra(_Client):
                     ask()
                 except (_NoRoute, _WrongServer):
                     self._has_route[name] = False
+                except _Refused as refusal:
+                    raise self._stop_for("scores" if name == _SPAN_SCORES else name, refusal) from None
                 else:
                     self._has_route[name] = True
             return self._has_route[name]
@@ -3928,16 +3934,16 @@ class _Mastra(_Client):
         try:
             yield
         except _Refused:
-            if name in _OPTIONAL_ROUTES:
-                self._check_access(name)
+            try:
+                if name in _OPTIONAL_ROUTES:
+                    self._ask_for_nothing(name)
+            except _Refused as refusal:
+                raise self._stop_for(name, refusal) from None
             raise
 
-    def _check_access(self, name: str) -> None:
-        try:
-            self._ask_for_nothing(name)
-        except _Refused as refusal:
-            remedy = f"use a token that may read it, or do without it: --skip {name} (the query key is skip)"
-            raise self.http.stop(_Stop(f"/{name} is refused: {refusal.answer}; {remedy}")) from None
+    def _stop_for(self, name: str, refusal: _Refused) -> _Stop:
+        remedy = f"use a token that may read it, or do without it: --skip {name} (the query key is skip)"
+        return self.http.stop(_Stop(f"/{name} is refused: {refusal.answer}; {remedy}"))
 
     def _ask_for_nothing(self, name: str) -> None:
         now = self.http.now()
@@ -3984,7 +3990,8 @@ class _Mastra(_Client):
         raise self._not_paging()
 
     def _page(self, route: str, key: str, params: _Json, number: int, size: int = _PAGE_SIZE) -> _Page:
-        listing = self._get(f"{route}?{urlencode(params | {'page': number, 'perPage': size})}")
+        params = _ROUTE_FILTERS.get(key, {}) | params | {"page": number, "perPage": size}
+        listing = self._get(f"{route}?{urlencode(params)}")
         rows, has_more, total = (
             listing.get(key),
             _at(listing, "pagination", "hasMore"),
@@ -4007,7 +4014,8 @@ class _Mastra(_Client):
 
     def _own_fault(self, path: str, status: int, value: Any, answer: str) -> Exception | None:
         said = _text_or_none(_at(value, "error")) or ""
-        if (status == 501 and said) or (status == 500 and re.search(_NOT_SUPPORTED, said[:1000])):
+        is_unsupported = status in (500, 501) and re.search(_NOT_SUPPORTED, said[:1000])
+        if is_unsupported or (status == 501 and not self.http.has_answered):
             return self._or_bad_connection(_NoRoute(f"{answer}; give Mastra a storage that supports observability"))
         if status != 404 or not said or not path.startswith("/traces/"):
             return None
@@ -4024,8 +4032,8 @@ def _time_field(name: str) -> str:
     return "timestamp" if name in _ROW_KINDS else "startedAt"
 
 
-def _between(name: str, start: datetime, end: datetime | None = None) -> _Json:
-    bounds = {"start": start.isoformat()} | ({"end": end.isoformat()} if end else {})
+def _between(name: str, start: datetime, end: datetime = _LAST_INSTANT) -> _Json:
+    bounds = {"start": start.isoformat()} | ({"end": end.isoformat()} if end < _LAST_INSTANT else {})
     return {_time_field(name): json.dumps(bounds)}
 
 
@@ -4268,7 +4276,7 @@ def _may_be_root(branch: _Listed) -> bool:
 
 
 def _is_side_work(root: _Json) -> bool:
-    is_experiment = root.get("experimentId") is not None
+    is_experiment = bool(root.get("experimentId"))
     return is_experiment or root.get("spanType") in _SIDE_WORK or root.get("entityType") in _SIDE_WORK
 
 
@@ -4302,8 +4310,8 @@ def _wait_to_settle(due: datetime, query: _Query, mastra: _Mastra) -> None:
 # where the server can do that, and rows are otherwise listed by time. Where such a listing would hold more of other
 # traces' rows than it saves, or fails, each trace asks for its own after all.
 
-_ROW_FILTERS: dict[str, _Json] = {"metrics": {"name": json.dumps(_TOTAL_METRICS)}, "scores": {}, "feedback": {}}
-_ROW_MARGIN = timedelta(hours=1)  # Around a trace's times, as whoever writes a row stamps it by their own clock.
+_ROW_MARGIN = timedelta(hours=1)  # Before a trace's start, as whoever writes a row stamps it by their own clock.
+_METRIC_MARGIN = timedelta(minutes=2)  # Around a trace, as the process that ends a span writes its metrics.
 _EARLIEST_ROW = datetime(2000, 1, 1, tzinfo=UTC)
 _LEAST_ROW_DELAY = timedelta(seconds=10)  # Mastra stores rows in batches, up to 5 s after their time.
 _ROWS_WORTH_A_REQUEST = 50
@@ -4320,16 +4328,16 @@ class _Extent(NamedTuple):
     started: datetime
     last_active: datetime
 
-    @property
-    def earliest_row(self) -> datetime:
-        return max(self.started, _EARLIEST_ROW) - _ROW_MARGIN
+
+def _before(started: datetime, margin: timedelta) -> datetime:
+    return max(started, _EARLIEST_ROW) - margin
 
 
 def _rows_by_time(
     mastra: _Mastra, kind: str, since: datetime, until: datetime, filters: _Json | None = None, most: float = math.inf
 ) -> Iterator[tuple[str, _Json]]:
     """Yield the rows that were written in a stretch of time, cut down, each with its trace's id."""
-    for instant, row, _ in mastra.by_time(kind, _ROW_FILTERS[kind] | (filters or {}), since, until, most):
+    for instant, row, _ in mastra.by_time(kind, filters or {}, since, until, most):
         if row is None:
             raise _Fault(f"more {kind} rows were written at {_iso(instant)} than Mastra lists reliably")
         if type(row.get("traceId")) is str:
@@ -4337,9 +4345,9 @@ def _rows_by_time(
 
 
 def _own_rows(mastra: _Mastra, kind: str, trace: _Extent) -> list[_Json]:
-    filters = _ROW_FILTERS[kind] | {"traceId": trace.trace_id}
+    filters = {"traceId": trace.trace_id}
     if kind == "metrics":  # Postgres vNext searches them by time.
-        filters |= _between(kind, trace.earliest_row)
+        filters |= _between(kind, _before(trace.started, _ROW_MARGIN))
     return _cut_rows(kind, mastra.rows(kind, filters), trace.trace_id)
 
 
@@ -4362,31 +4370,30 @@ class _SharedRows:
         self._allowance += _ROWS_WORTH_A_REQUEST * len(traces)
         if len(traces) < _FEWEST_TO_SHARE and not self._stretch:
             return None
-        since, until = min(trace.earliest_row for trace in traces), self._mastra.http.now() + _MOST_AHEAD
+        started, last_active = min(each.started for each in traces), max(each.last_active for each in traces)
         try:
-            rows = self._list_by_ids(traces, since, until) if self._takes_ids else None
-            if rows is None:
-                if self._kind == "metrics":  # Unlike scores and feedback, they are written as their span ends.
-                    until = max(since, *(trace.last_active for trace in traces)) + _ROW_MARGIN
-                self._list_by_time(since, until)
-                rows = self._rows
+            rows = self._list_by_ids(traces, _before(started, _ROW_MARGIN)) if self._takes_ids else None
+            if rows is None and self._kind == "metrics":
+                rows = self._list_by_time(_before(started, _METRIC_MARGIN), last_active + _METRIC_MARGIN)
+            elif rows is None:
+                rows = self._list_by_time(_before(started, _ROW_MARGIN), _LAST_INSTANT)
         except _Fault:
             return None
-        return {trace.trace_id: list(rows.pop(trace.trace_id, {}).values()) for trace in traces}
+        return {trace_id: list(rows.pop(trace_id, {}).values()) for trace_id in {each.trace_id for each in traces}}
 
-    def _list_by_ids(self, traces: list[_Extent], since: datetime, until: datetime) -> _RowsByTrace | None:
+    def _list_by_ids(self, traces: list[_Extent], since: datetime) -> _RowsByTrace | None:
         rows: _RowsByTrace = {trace.trace_id: {} for trace in traces}
         filters = {"traceIds": json.dumps(list(rows), separators=(",", ":"))}
         if len(urlencode(filters)) > _LONGEST_ID_LIST:
             return None
-        for trace_id, row in _rows_by_time(self._mastra, self._kind, since, until, filters):
+        for trace_id, row in _rows_by_time(self._mastra, self._kind, since, _LAST_INSTANT, filters):
             if trace_id not in rows:
                 self._takes_ids = False
                 return None
             rows[trace_id][_row_identity(self._kind, row)] = row
         return rows
 
-    def _list_by_time(self, since: datetime, until: datetime) -> None:
+    def _list_by_time(self, since: datetime, until: datetime) -> _RowsByTrace:
         """Make the stretch hold these times. It ends where rows may still be on their way, to list those again."""
         stored_until = min(until, self._mastra.http.now() - self._delay)
         if not self._stretch or until < self._stretch[0] or self._stretch[1] < since:
@@ -4398,6 +4405,7 @@ class _SharedRows:
                 self._rows[trace_id][_row_identity(self._kind, row)] = row
                 self._allowance -= 1
         self._stretch = min(since, start), max(end, stored_until)
+        return self._rows
 
 
 # ---- 18. Fetch -------------------------------------------------------------------------------------------------------
@@ -4692,9 +4700,14 @@ class _Fetch:
             state = "under a parent that may yet be stored"  # Some stores keep only ended spans.
         else:
             return None
-        if self._query.include_unfinished or (self._takes_abandoned and quiet_for >= _ABANDONED_AFTER):
+        if self._query.include_unfinished or (self._takes_abandoned and _is_abandoned(progress, now)):
             return None
         return _waiting(wanted, progress, state)
+
+
+def _is_abandoned(progress: _Progress, now: datetime) -> bool:
+    """Our own clock must agree with the server's, as an unfinished session is for good."""
+    return min(now, _own_time()) - progress.last_active >= _ABANDONED_AFTER
 
 
 def _waiting(wanted: _Wanted, progress: _Progress, state: str) -> _Waiting:
@@ -5676,7 +5689,7 @@ def _check_entity(filters: _Json, mastra: _Mastra) -> None:
 
 def _rows_in_window(window: _Window, query: _Query, mastra: _Mastra) -> Generator[_Problem, None, _LateRows]:
     """List the scores and feedback that were written in a window, whenever their traces began."""
-    until = window.until if query.until else mastra.http.now() + _MOST_AHEAD
+    until = window.until if query.until else _LAST_INSTANT
     rows: dict[str, dict[str, list[_Json]]] = defaultdict(lambda: defaultdict(list))
     for kind in ("scores", "feedback"):
         try:
@@ -5706,7 +5719,7 @@ def _look_at(trace_id: str, payload: _Payload, copies: list[_Item], now: datetim
         _Wanted(trace_id, root.started, span_id=root.id, entity_id=_text_or_none(root.fields.get("entityId")))
         for root in (tree.root for tree in progress.trees)
     ]
-    state = progress.unfinished if now - progress.last_active < _ABANDONED_AFTER else None
+    state = None if _is_abandoned(progress, now) else progress.unfinished
     return _Filed(
         roots or [unknown], _late_rows(trace_id, trace.rows), _waiting(unknown, progress, state) if state else None
     )
