@@ -25,6 +25,11 @@ class Relay(ThreadingHTTPServer):
         self.provider, self.calls = provider, []
         self.url = f"http://{HOST}:{self.server_port}"
 
+    def watch(self, action, *arguments, **options):
+        """Return the action's result, and the calls that the provider answered meanwhile."""
+        first = len(self.calls)
+        return action(*arguments, **options), self.calls[first:]
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):

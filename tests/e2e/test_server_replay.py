@@ -1,15 +1,10 @@
-"""History-only sessions against the server's replay gate, its tool lookup, and a real Mastra agent."""
+"""History-only sessions against the server's replay gate and its tool lookup."""
 
 import hashlib
 import json
-import shlex
-from pathlib import Path
 
 import pytest
-from expectations import recorded
 from kitaru_client import result
-
-PROBE = Path(__file__).with_name("replay_probe.mjs")
 
 
 @pytest.fixture
@@ -24,12 +19,6 @@ def replay(kitaru, agent):
         return kitaru.cli("replay", "create", kitaru.sessions(agent)[-1]["id"], *options, check=check)
 
     return create
-
-
-def without_stamps(prompts):
-    """Drop what each run makes anew: the time at which Mastra added a message, and the model's id for a tool call."""
-    stamps = {"createdAt", "toolCallId"}
-    return json.loads(json.dumps(prompts), object_hook=lambda part: {key: part[key] for key in part.keys() - stamps})
 
 
 def test_the_server_refuses_to_replay_an_incomplete_session_and_names_the_reason(replay):
@@ -48,13 +37,3 @@ def test_the_lookup_withholds_a_tool_call_whose_argument_was_redacted(kitaru, re
 
     answer = kitaru.request("POST", f"/replays/{replay_id}/tool-lookup", json=call)
     assert answer == {"match": None, "rejected_candidate": True}
-
-
-def test_a_real_agent_gets_the_recorded_prompt_and_tool_result_while_its_live_tool_never_runs(kitaru, replay):
-    replay_id = result(replay("1.51.0/traces"))["id"]
-    seen = json.loads(kitaru.shell(shlex.join(["node", str(PROBE), replay_id])).stdout)
-
-    original = recorded("1.51.0")["traces"]["sessions"][-1]
-    assert without_stamps(seen["prompts"]) == without_stamps(original["prompts"])
-    assert seen["lookups"] == [{"value": "3"}]
-    assert seen["liveToolRuns"] == []

@@ -1,4 +1,4 @@
-"""The provider that the user names, and one Kitaru stack with importer.py registered."""
+"""The provider that the user names, and one Kitaru stack."""
 
 import os
 import sys
@@ -32,12 +32,12 @@ def relay(pytestconfig):
 
 @pytest.fixture(scope="session")
 def kitaru(tmp_path_factory):
-    """A client in a scratch folder, with `mastra-export` registered."""
+    """A client in a scratch folder with the files that the README's commands name."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("importer.py", "fixtures"):
+        (folder / name).symlink_to(ROOT / name)
     try:
         with kitaru_stack() as env:
-            client = KitaruClient(env, tmp_path_factory.mktemp("live"))
-            script = ["--script", ROOT / "importer.py", "--entrypoint", "parse"]
-            client.cli("importer", "register", "mastra-export", "--provider", "mastra", *script)
-            yield client
+            yield KitaruClient(env, folder)
     except PostgresMissing as error:
         pytest.exit(str(error), returncode=1)

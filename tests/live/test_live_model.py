@@ -1,18 +1,12 @@
-"""A conversation with a real model, from Mastra through a Kitaru worker and back to the model as a replay."""
+"""A conversation with a real model, from Mastra into Kitaru, and back to the model through fixtures/replay.mjs."""
 
-import json
-import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
-from kitaru_client import counts, result
+from user_project import DEPLOYED, RECORDED, TRIED, UserProject
 
-AGENT = Path(__file__).with_name("agent.mjs")
 NAME = "Biscuit"
 PROMPTS = [f"My dog's name is {NAME}.", "What is my dog's name?"]
-RECORDED_INSTRUCTIONS = "You are a helpful assistant. Answer in one short sentence."
-LIVE_INSTRUCTIONS = "You are a ship's captain. Keep your answers brief."
 
 USAGE_PATHS = {  # Kitaru's name: where a chat completion keeps it under `usage`
     "input_tokens": ("prompt_tokens",),
@@ -24,62 +18,49 @@ USAGE_PATHS = {  # Kitaru's name: where a chat completion keeps it under `usage`
 
 @dataclass(frozen=True)
 class Turn:
-    answer: str  # What the agent returned
+    answer: str  # What the session gives as the agent's answer
     messages: list  # What the provider was sent
     usage: dict | None  # What the provider reported
     session: dict  # What Kitaru stored
 
 
 @pytest.fixture(scope="module", params=["1.51.0", "1.85.0"])
-def version(request):
-    return request.param
+def project(request, kitaru, relay, tmp_path_factory):
+    model = {"providerId": "live", "modelId": relay.provider.model, "url": relay.url}
+    return UserProject(kitaru, tmp_path_factory.mktemp("support"), request.param, model, has_tools=False)
 
 
 @pytest.fixture(scope="module")
-def mastra(kitaru, relay, version):
-    """Run a command of agent.mjs, and return its value and the calls that the provider answered meanwhile."""
+def turns(kitaru, relay, project):
+    """Hold the conversation, sync it in history-only mode, and register the example as the agent's command."""
+    thread = {"memory": {"thread": "dog", "resource": "alice"}}
+    errors, calls = relay.watch(project.play_and_sync, [[prompt, thread] for prompt in PROMPTS])
+    if errors:
+        pytest.fail(f"The agent could not answer: {errors[0]}", pytrace=False)
+    project.register()
+    sessions = kitaru.full_sessions(project.agent)
+    return [turn_of(session, call) for session, call in zip(sessions, calls, strict=True)]
 
-    def run(command, **argument):
-        first_call = len(relay.calls)
-        argv = ["node", str(AGENT), version, relay.url, relay.provider.model, command, json.dumps(argument)]
-        outcome = json.loads(kitaru.shell(shlex.join(argv)).stdout.rstrip().rpartition("\n")[2])
-        if "error" in outcome:
-            pytest.fail(f"Mastra {version} could not {command}: {outcome['error']}", pytrace=False)
-        return outcome["value"], relay.calls[first_call:]
+
+@pytest.fixture(scope="module")
+def replay(relay, project, turns):
+    """Replay a session, and return the new turn."""
+
+    def run(session):
+        replay, calls = relay.watch(project.replay, session)
+        assert replay["status"] == "completed", replay["error"]
+        return turn_of(project.result_of(replay), *calls)
 
     return run
 
 
 @pytest.fixture(scope="module")
-def agent(kitaru, version):
-    name = f"mastra-{version.replace('.', '-')}"
-    kitaru.cli("agent", "register", name, "--command", "true")
-    return name
+def replayed(replay, turns):
+    return replay(turns[-1].session)
 
 
-@pytest.fixture(scope="module")
-def turns(kitaru, mastra, agent):
-    """Hold the conversation, and import its traces in history-only mode."""
-    recording, calls = mastra("record", instructions=RECORDED_INSTRUCTIONS, prompts=PROMPTS)
-    export = kitaru.folder / f"{agent}.json"
-    export.write_text(json.dumps(recording["traces"]))
-    stats = kitaru.import_file(export, agent, {"replay_context": "history-only"})
-    assert counts(stats) == {"created": len(PROMPTS)}, stats
-
-    return [
-        Turn(answer, call.request["messages"], call.response.get("usage"), session)
-        for answer, call, session in zip(recording["answers"], calls, kitaru.full_sessions(agent), strict=True)
-    ]
-
-
-@pytest.fixture(scope="module")
-def replayed(kitaru, mastra, agent, turns):
-    """Have the server accept a replay of the last turn, and run it. Returns the answer and the messages sent."""
-    options = ["--agent", f"{agent}@latest", "--evaluator", "kitaru/cost@latest", "--baseline-evaluation-mode", "none"]
-    replay = result(kitaru.cli("replay", "create", turns[-1].session["id"], *options))
-    baseline = kitaru.request("GET", f"/sessions/{replay['baseline_session_id']}/full")["session"]
-    answer, (call,) = mastra("replay", instructions=LIVE_INSTRUCTIONS, inputs=baseline["inputs"])
-    return answer, call.request["messages"]
+def turn_of(session, call):
+    return Turn(session["outputs"]["text"], call.request["messages"], call.response.get("usage"), session)
 
 
 def reported_tokens(usage):
@@ -108,8 +89,8 @@ def test_the_agent_recalls_the_name_from_its_message_history(turns):
     assert names_the_dog(asked.answer)
 
 
-def test_kitaru_stores_the_tokens_that_the_provider_reported(turns):
-    for turn in turns:
+def test_kitaru_stores_the_tokens_that_the_provider_reported(turns, replayed):
+    for turn in [*turns, replayed]:
         reported = reported_tokens(turn.usage)
         assert reported["input_tokens"] and reported["output_tokens"], "the provider reported no usage to compare with"
         assert stored_tokens(turn.session) == reported
@@ -118,18 +99,25 @@ def test_kitaru_stores_the_tokens_that_the_provider_reported(turns):
 
 
 def test_the_replay_sends_the_provider_the_messages_of_the_recorded_turn(turns, replayed):
-    _, messages = replayed
-    assert messages == turns[-1].messages
-    assert messages[0] == {"role": "system", "content": RECORDED_INSTRUCTIONS}
+    assert replayed.messages == turns[-1].messages
+    assert replayed.messages[0] == {"role": "system", "content": RECORDED}
 
 
 def test_the_replay_recalls_the_name(replayed):
-    answer, _ = replayed
-    assert names_the_dog(answer)
+    assert names_the_dog(replayed.answer)
 
 
-def test_without_the_envelope_the_agent_follows_its_live_instructions_and_lacks_the_name(mastra, turns):
-    question = turns[-1].session["inputs"]["supplied_messages"]
-    answer, (call,) = mastra("ask", instructions=LIVE_INSTRUCTIONS, messages=question)
-    assert [message["content"] for message in call.request["messages"]] == [LIVE_INSTRUCTIONS, PROMPTS[-1]]
-    assert not names_the_dog(answer)
+def test_without_the_envelope_the_agent_follows_its_deployed_instructions_and_lacks_the_name(project, turns, replay):
+    turn = replay(project.new_session(turns[-1].session["inputs"]["supplied_messages"]))
+    assert [message["content"] for message in turn.messages] == [DEPLOYED, PROMPTS[-1]]
+    assert not names_the_dog(turn.answer)
+
+
+def test_the_readmes_experiment_tries_its_prompt_on_both_turns(relay, project, turns):
+    (replays, comparison), calls = relay.watch(project.experiment)
+    results = {replay["baseline_session_id"]: project.result_of(replay) for replay in replays}
+
+    sent = sorted((call.request["messages"] for call in calls), key=len)
+    assert sent == [[{"role": "system", "content": TRIED}, *turn.messages[1:]] for turn in turns]
+    assert names_the_dog(results[turns[-1].session["id"]]["outputs"]["text"])
+    assert comparison["failed_calls"] == (0, 0)
