@@ -187,6 +187,11 @@ def _at(value: Any, *path: str) -> Any:
     return value
 
 
+def _list_at(value: Any, *path: str) -> list[Any]:
+    found = _at(value, *path)
+    return found if type(found) is list else []
+
+
 def _text_or_none(value: object) -> str | None:
     return value if type(value) is str and value else None
 
@@ -703,7 +708,7 @@ _UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
 
 _COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts on spans, and a provider's answer.
     "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata "
-    "error response".split()
+    "error response set-cookie".split()
 )
 _VALUE_KEYS = ("value", "Value")
 _PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
@@ -728,8 +733,8 @@ class _Place(NamedTuple):
 
 _IN_CONTEXT, _IN_ERROR, _AMONG_DATA = _Place(), _Place(in_error=True), _Place(may_be_data=True)
 _HOLDERS_OF_COPIES = {  # By the start of a span's type.
-    _IN_CONTEXT: ("processor_run", "memory_operation", "scorer_", "mcp_server_request"),
-    _AMONG_DATA: ("workflow_",),  # Mastra's own workflows are handed everything, but look like the user's.
+    _IN_CONTEXT: ("processor_run", "memory_operation", "scorer_"),
+    _AMONG_DATA: ("workflow_", "mcp_server_request"),  # These may hold Mastra's own objects or the user's.
 }
 
 
@@ -1008,7 +1013,7 @@ class _Masker:
             return self.mask_copies(member, place)
         if key == "providerOptions" and "type" in holder:  # A part of a message, with the model's signatures.
             return self.mask(member, _AMONG_DATA)
-        return self.mask(member, place)
+        return self.mask(member, place, key)
 
 
 def _entry_name(entry: _Json, own_name: str) -> str:
@@ -1050,15 +1055,26 @@ def _masked_copies(span: _Json, masker: _Masker, place: _Place) -> _Json:
     return {field: value for field, value in masked.items() if value != span.get(field)}
 
 
-def _other_errors(span: _Json) -> tuple[Any, ...]:
-    """Return the span's tripwires, and its message if Mastra rejected a tool's arguments or result."""
+def _other_errors(span: _Json) -> list[Any]:
+    """List a span's tripwires, its message if Mastra rejected a tool call, and the errors that its history recalls."""
     attributes, output = span.get("attributes"), span.get("output")
     if type(attributes) is not dict:
-        return ()
-    if type(output) is not dict:
-        return (attributes.get("tripwireAbort"),)
-    rejection = attributes.get("success") is False and output.get("message")
-    return attributes.get("tripwireAbort"), output.get("tripwire"), rejection
+        return []
+    errors = [attributes.get("tripwireAbort")]
+    if type(output) is dict:
+        errors += [output.get("tripwire"), _is_rejection(attributes, output) and output.get("message")]
+    if span.get("spanType") == "model_generation":
+        results = [each.get("content") for each in _list_at(span, "input", "messages") if _at(each, "role") == "tool"]
+        outputs = [_at(part, "output") for parts in results for part in _list_at(parts)]
+        errors += [each.get("value") for each in outputs if _at(each, "type") in ("error-text", "error-json")]
+    return errors
+
+
+def _is_rejection(attributes: _Json, output: Any) -> bool:
+    """Tell whether Mastra rejected a tool's arguments or result. DuckDB loses `success` if that took no time."""
+    if "success" in attributes:
+        return attributes["success"] is False
+    return _at(output, "error") is True and "validationErrors" in output
 
 
 def _echo_masker(echoes: dict[str, str]) -> Callable[[str], str]:
@@ -1723,7 +1739,7 @@ def _in_order_of_adoption(roots: list[_Span], strays: list[_Span], children: _Ch
 _COMPLETED, _FAILED, _IN_PROGRESS = "completed", "failed", "in_progress"
 _ABORTED, _TRIPPED, _MODEL_FAILED = "The run was aborted", "A tripwire stopped the run", "The model call failed"
 _BROKE_OFF = "The model's stream broke off before it had finished"
-_BROKEN_STREAM_REASONS = ("interrupted", "other")  # On core 1.85 and 1.51, if there is no usage either.
+_BROKEN_STREAM_REASONS = ("interrupted", "other", None)  # By the provider's SDK, if the usage is empty too.
 _BAD_FINISH_REASONS = {  # By a generation's `attributes.finishReason`.
     "error": _MODEL_FAILED,
     "aborted": _ABORTED,
@@ -1792,7 +1808,12 @@ def _call_failure(tree: _Tree, span: _Span, errors: dict[_Span, str]) -> str | N
 def _broke_off(tree: _Tree, span: _Span) -> bool:
     """A generation or run is judged by its last turn, since earlier ones gave it usage."""
     last = span if span.type == _STEP else next(reversed(tree.turns(span)), span)
-    return last.finish_reason in _BROKEN_STREAM_REASONS and not last.reports_usage
+    usage = last.attributes.get("usage")
+    if last.finish_reason is None:  # It closed before the first word. A call that was cut off has no `usage` at all.
+        is_call_without_usage = usage == {} and last.type != _GENERATION
+        return is_call_without_usage and last not in tree.with_chunks and not _at(last.output, "text")
+    is_empty = not last.reports_usage or (_at(usage, "inputTokens"), _at(usage, "outputTokens")) == (0, 0)
+    return last.finish_reason in _BROKEN_STREAM_REASONS and is_empty
 
 
 def _invented_tools(tree: _Tree) -> set[_Span]:
@@ -1933,7 +1954,7 @@ def _deciding_processors(tree: _Tree, run: _Span, generation: _Span | None, fini
 
 
 def _tool_failure(tree: _Tree, tool: _Span, errors: Container[_Span]) -> str | None:
-    if tool.attributes.get("success") is False:  # Mastra rejected the arguments or the result.
+    if _is_rejection(tool.attributes, tool.output):
         message = _at(tool.output, "message")
         return message.strip() if _is_name(message) else "The tool call failed"
     has_result = "success" in tool.attributes or tool.output is not None or tool.type in _OUTSIDE_TOOLS
@@ -2189,15 +2210,25 @@ def _set_apart_billed_tries(reports: dict[_Span, _Report]) -> tuple[dict[_Span, 
     """A billed try that another followed in its step is in no total, and Mastra has not priced it."""
     remaining, all_tries = {}, []
     for span, report in reports.items():
-        tries = list(_billed_tries(report))
-        if tries and not _same_totals(report.tokens, _total(_calls(report))):
+        if tries := _uncounted_tries(report):
             report = _excluding(report, {each.span for each in tries})
             all_tries += tries
         remaining[span] = report
     return remaining, all_tries
 
 
-def _billed_tries(report: _Report) -> Iterator[_Report]:
+def _uncounted_tries(report: _Report) -> list[_Report]:
+    calls = _calls(report)
+    if len(calls) < 2 or _same_totals(report.tokens, _total(calls)):
+        return []
+    # A durable agent gives each try a step of its own, and counts none that failed.
+    failed = {call.span: call for call in calls if call.tokens and call.span.finish_reason == "error"}
+    if failed and report.tokens and _same_totals(report.tokens, _total([c for c in calls if c.span not in failed])):
+        return list(failed.values())
+    return list(_followed_tries(report))
+
+
+def _followed_tries(report: _Report) -> Iterator[_Report]:
     for step in report.included:
         if len(step.included) > 1 and not _same_totals(step.tokens, _total(step.included)):
             yield from (each for each in step.included[:-1] if each.tokens)
@@ -2408,7 +2439,7 @@ def _lacks_usage(tree: _Tree, report: _Report) -> bool:
     span = report.span
     if span.attributes.get("usageIncomplete") and not tree.by_role[_INFERENCE]:
         return True
-    if span.type == _GENERATION and span.reports_usage and not _total(report.included):
+    if span.type == _GENERATION and any(report.tokens.values()) and not _total(report.included):
         return False  # It has the tokens that its steps lack.
     if report.included and not (span.type == _STEP and span.reports_usage and len(report.included) == 1):
         return any(_lacks_usage(tree, each) for each in report.included)
@@ -2759,12 +2790,9 @@ def _output_selector(output: Any) -> str | None:
 
 
 def _reasoning_selectors(output: Any) -> list[str]:
-    entries = _at(output, "reasoning")
-    if not entries or type(entries) is not list:
-        return []
     return [
         f"/reasoning/{index}/{'/'.join(path)}"
-        for index, entry in enumerate(entries)
+        for index, entry in enumerate(_list_at(output, "reasoning"))
         for path in (("payload", "text"), ("text",))
         if type(_at(entry, *path)) is str
     ]
@@ -2924,18 +2952,13 @@ def _used_outside_tool(tree: _Tree, statuses: _Statuses, context: _Span | None) 
         return True
     # Core 1.10 writes no span for a provider's tool, nor for a client's, on which the loop ends.
     steps = tree.members(context, _STEP) if context else []
-    if any(_at(call, "providerExecuted") for step in steps for call in _requested_tools(step)):
+    if any(_at(call, "providerExecuted") for step in steps for call in _list_at(step.output, "toolCalls")):
         return True
     if not steps or statuses.of(tree.root) == _FAILED:
         return False
     invented = {tool.fields["entityId"] for tool in statuses.invented}
-    requested = [call for call in _requested_tools(steps[-1]) if str(_at(call, "toolName")) not in invented]
-    return len(requested) > len(tree.members(steps[-1], _TOOL))
-
-
-def _requested_tools(step: _Span) -> list[Any]:
-    requested = _at(step.output, "toolCalls")
-    return requested if type(requested) is list else []
+    requested = [str(_at(call, "toolName")) for call in _list_at(steps[-1].output, "toolCalls")]
+    return sum(name not in invented for name in requested) > len(tree.members(steps[-1], _TOOL))
 
 
 def _is_message(message: Any) -> bool:
@@ -3224,12 +3247,22 @@ def _changed_answer_warnings(tree: _Tree) -> Iterator[str]:
     """A run records its answer before its output processors see it."""
     run = tree.segments[-1]
     recorded = _at(run.output, "text")
-    for processor in tree.members(run, _PROCESSOR):
-        is_custom = processor.fields.get("entityId") not in _PROCESSORS_THAT_KEEP_THE_CONTEXT
-        returned = _answer_in(processor.output) if is_custom and _is_result_processor(processor) else None
+    for processor in _answer_processors(tree, run):
+        returned = _answer_in(processor.output)
         if returned is not None and returned not in (recorded, _answer_in(processor.input)):
             changer = f"the processor {_quote(processor.fields.get('entityId'))}"
             yield _about_span(processor, f"output: {changer} changed the answer; the session has the earlier text")
+
+
+def _answer_processors(tree: _Tree, run: _Span) -> Iterator[_Span]:
+    """Yield the processors that were handed the run's answer: after its last step, or as its result."""
+    last_steps = tree.members(tree.main_generation(run) or run, _STEP)[-1:]
+    for owner in (*last_steps, run):
+        for processor in tree.members(owner, _PROCESSOR):
+            is_custom = processor.fields.get("entityId") not in _PROCESSORS_THAT_KEEP_THE_CONTEXT
+            is_after_step = processor.fields.get("entityType") == "output_step_processor"
+            if is_custom and (is_after_step or _is_result_processor(processor)):
+                yield processor
 
 
 def _answer_in(payload: Any) -> str | None:

@@ -249,3 +249,15 @@ def test_what_only_may_be_a_credential_stays_in_a_workflows_data_unless_the_cont
 def test_a_models_signature_stays_in_the_prompt_that_a_processor_shows():
     prompt = {"prompt": [{"type": "reasoning", "providerOptions": {"anthropic": {"signature": GENERATED}}}]}
     assert nodes_of(span("root"), span("p", "root", "processor_run", input=prompt))["p"].inputs == prompt
+
+
+def test_a_providers_cookie_is_masked_wherever_mastras_own_workflows_pass_it_along():
+    def result(cookie):
+        return {"stepResult": {"headers": {"set-cookie": cookie, "server": "edge"}}}
+
+    assert session_of(span("root", kind="workflow_run", output=result("a=b"))).outputs == result(MASK)
+
+
+def test_a_served_tools_own_data_stays():
+    result = {"requestContext": {"shardKey": GENERATED}}
+    assert session_of(span("root", kind="mcp_server_request", output=result)).outputs == result

@@ -106,3 +106,12 @@ def test_a_key_that_a_rejected_call_quotes_reaches_no_field():
 def test_hundreds_of_echoed_keys_are_all_masked():
     tools = [span(f"t{n}", "root", "tool_call", input=f"{VENDOR_KEY}{n}", error=f"{VENDOR_KEY}{n}") for n in range(300)]
     assert "made-up" not in session_of(span("root"), *tools).model_dump_json()
+
+
+def test_a_tools_error_is_masked_where_a_later_turn_recalls_it():
+    def history(password):
+        result = {"type": "tool-result", "output": {"type": "error-text", "value": f"postgres://app:{password}@db"}}
+        return {"messages": [{"role": "tool", "content": [result]}]}
+
+    generation = span("g", "root", "model_generation", input=history("Winter2027!"))
+    assert nodes_of(span("root"), generation)["g"].inputs == history(MASK)

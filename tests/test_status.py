@@ -269,3 +269,22 @@ def test_a_retried_try_has_failed_only_if_the_model_never_answered():
 def test_a_client_tool_that_no_call_of_its_run_was_offered_is_invented(offers, is_invented):
     tool = span("tool", "root", "client_tool_call", entityId="map")
     assert failed(*loop(*({"availableTools": names} for names in offers)), tool) == ({"tool"} if is_invented else set())
+
+
+def test_a_stream_that_closed_before_its_first_word_has_no_finish_reason_and_fails():
+    assert failed(*loop({"usage": {}})) == {"root", "g", "step0", "call0"}
+    assert failed(*loop({"usage": {}}), span("chunk", "call0", "model_chunk")) == set()
+    assert failed(*loop({})) == set()
+
+
+def test_a_durable_agents_zero_usage_does_not_hide_a_broken_stream():
+    assert "root" in failed(*loop({"finishReason": "interrupted", "usage": {"inputTokens": 0, "outputTokens": 0}}))
+
+
+@pytest.mark.parametrize(("attributes", "status"), [({}, "failed"), ({"success": True}, "completed")])
+def test_a_rejected_call_has_failed_though_the_store_lost_its_mark(attributes, status):
+    rejection = {"error": True, "message": "Not a number", "validationErrors": {}}
+    assert (
+        nodes_of(span("root"), span("t", "root", "tool_call", output=rejection, attributes=attributes))["t"].status
+        == status
+    )

@@ -66,3 +66,18 @@ def test_a_generation_whose_cost_stands_elsewhere_keeps_its_own_figure():
     nodes = nodes_of(span("root"), *outer, *inner)
     assert nodes["root"].cost == Decimal("0.2500001")
     assert [nodes[name].metadata["mastra"]["cost"] for name in "gh"] == ["0.25", "0.0000001"]
+
+
+def test_failed_tries_count_where_each_has_a_step_of_its_own_and_no_total_holds_them():
+    spans = [span("root"), model("g", "root", "generation", 1)]
+    for tokens, reason in ((1, "tool-calls"), (2, "error"), (4, "error")):
+        spans += [
+            model(f"s{tokens}", "g", "step"),
+            model(f"c{tokens}", f"s{tokens}", "inference", tokens, finishReason=reason),
+        ]
+    assert total(session_of(*spans)) == 7
+
+
+def test_a_generations_zero_does_not_make_up_for_a_call_without_usage():
+    call = model("call", "g", "inference", finishReason="stop")
+    assert not is_complete(session_of(span("root"), model("g", "root", "generation", 0), call))
