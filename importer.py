@@ -293,7 +293,7 @@ _NAMED_TRACE = re.compile(rb'"traceId"\s*:\s*"([\w.:/-]{1,200})"(\s*,\s*"spans")
 _UNSTORABLE_ESCAPE = re.compile(  # NUL, or half of a surrogate pair. A false alarm only costs time.
     r"\\u(?:0000|[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<![^\\]\\u[dD][89abAB]..\\u)[dD][c-fC-F])"
 )
-_FIRST_WINDOW, _SMALLEST_WINDOW, _WINDOW_GROWTH = _MIB, _MIB // 8, 32
+_FIRST_WINDOW, _SMALLEST_WINDOW, _WINDOW_GROWTH = _MIB, _MIB // 16, 32
 _MOST_LONG_SEARCHES = 5  # After so many broken items, none is sought past its own lines: the time stays linear.
 _BRACKET_FLOOD = 10**6  # The depth at which the search for an item's end gives up.
 _LINE_COUNT_BLOCK = 2**16
@@ -382,10 +382,7 @@ class _Scanner:
         self._broken_items = 0
 
     def items(self) -> Iterator[tuple[_Item, str, Any]]:
-        """Yield each item with its text and its value, unless it cannot be decoded.
-
-        Only the first is read as UTF-8. Latin-1 is far quicker, and garbles nothing but text that is not ASCII.
-        """
+        """Yield each item with its text and its value, unless it cannot be decoded."""
         offset, position, in_array = 0, 0, False
         while token := (_NEXT_IN_ARRAY if in_array else _NEXT_AT_TOP).search(self._data, offset):
             if token[0] == (b"]" if in_array else b"["):
@@ -394,7 +391,7 @@ class _Scanner:
             start, position = token.start(), position + 1
             end, text, value = None, "", None
             if in_array or token[0] == b"{":
-                end, text, value = self._read(start, "utf-8" if position == 1 else "latin-1")
+                end, text, value = self._read(start)
             if end is None:
                 self._broken_items, in_array = self._broken_items + 1, False
             offset = end or self._end_of_lines(start)
@@ -402,21 +399,21 @@ class _Scanner:
         if in_array:
             yield _Item(position + 1, len(self._data), len(self._data), whole=False), "", None
 
-    def _read(self, start: int, encoding: str) -> tuple[int | None, str, Any]:
+    def _read(self, start: int) -> tuple[int | None, str, Any]:
         stop = self._end_of_lines(start) if self._broken_items >= _MOST_LONG_SEARCHES else len(self._data)
         try:
-            text, value = self._decode_in_window(start, stop, encoding)
-            return start + len(text.encode(encoding)), text, value
+            text, value = self._decode_in_window(start, stop)
+            return start + (len(text) if text.isascii() else len(text.encode())), text, value
         except json.JSONDecodeError:
             return self._end_of_brackets(start, self._end_of_lines(start)), "", None
         except (ValueError, OverflowError, RecursionError):  # Sound JSON, but for a byte, a number or its depth.
             return self._end_of_brackets(start, stop), "", None
 
-    def _decode_in_window(self, start: int, stop: int, encoding: str) -> tuple[str, Any]:
+    def _decode_in_window(self, start: int, stop: int) -> tuple[str, Any]:
         """Decode from a window that grows until it holds the value."""
         while True:
             window_end = min(start + self._window, stop)
-            window = str(memoryview(self._data)[start:window_end], encoding, "surrogateescape")
+            window = str(memoryview(self._data)[start:window_end], "utf-8", "surrogateescape")
             try:
                 value, length = _FINITE_DECODER.raw_decode(window)
             except json.JSONDecodeError as error:
@@ -553,7 +550,8 @@ def _index(payload: _Payload) -> _Index:
     for item, text, value in _Scanner(payload.data).items():
         sole_item = _decoded(value, text) if item.position == 1 and text else None
         try:
-            trace_id, trace = _identify(payload, item, value)
+            trace = _unwrap(value if text else payload.decode(item).value)  # That mends it, or says what is wrong.
+            trace_id = _trace_id(trace)
         except _Fault as fault:
             has_bad_trace = has_bad_trace or not isinstance(fault, _NoTrace)
             failures.append(_item_failure(payload, item, fault))
@@ -565,17 +563,6 @@ def _index(payload: _Payload) -> _Index:
     if not copies and not has_bad_trace:
         raise InvalidImport(failures[0].error if failures else f"the file holds no trace; {_GET_FULL_TRACE}")
     return _Index(copies, earliest, failures, sole_item)
-
-
-def _identify(payload: _Payload, item: _Item, scanned: Any) -> tuple[str, _Json]:
-    """Return an item's trace id and its trace. Whatever the scanner may have misread is decoded again."""
-    with suppress(_Fault):
-        trace = _unwrap(scanned)
-        trace_id = _trace_id(trace)
-        if trace_id.isascii():
-            return trace_id, trace
-    trace = _unwrap(payload.decode(item).value)
-    return _trace_id(trace), trace
 
 
 def _item_failure(payload: _Payload, item: _Item, fault: _Fault) -> _Failure:
@@ -705,12 +692,14 @@ _HEADER_NAME = r"(?i)\w*-[\w-]+|authorization|cookie"
 _SPELT_LIKE_A_HEADER = r"[A-Z]?[a-z]+(-[A-Z]?[a-z]+){0,8}"
 _WORD_OR_NUMBER = r"\W{0,4}([^\W\d_]{0,12}|[\d.]{1,12}|0x[\da-fA-F]{40})\W{0,4}"  # The last is a coin's address.
 _UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
+_PLAIN = re.compile(rf"[\w.-]{{0,14}}|{_UUID}")  # Most texts are too short or too plain for any telling form.
 
 _COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts on spans, and a provider's answer.
     "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata "
     "error response set-cookie".split()
 )
 _VALUE_KEYS = ("value", "Value")
+_NESTED = (dict, list)
 _PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
 _SHORTEST_ECHO, _MOST_ECHOES = 8, 100
 _ORDINARY_TEXT = rf"{_WORD_OR_NUMBER}|[A-Z]?[a-z_./-]+|{_UUID}|\S+ .*"
@@ -811,23 +800,28 @@ def _is_token(text: str) -> bool:
     return _is_secret(text, _LIKELY)
 
 
-_TELLING_FORMS: tuple[tuple[str, Callable[[str], bool], bool], ...] = (
-    # A pattern, a test that its group must pass, and whether that proves a secret.
-    (_VENDOR_KEY, _is_vendors_key, True),
-    (r"\b(A[KS]IA[A-Z\d]{16})\b", bool, True),
-    (r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)", bool, True),
-    (r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))", bool, True),
-    (r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)", bool, True),
-    (r"(?<!http)(?<!https)://[^/:\s\"]*:([^/\s\"]+)@", _is_password, True),
-    (
-        r"https?://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@",
-        _is_password,
-        True,
-    ),  # Unless that is a port, and a query follows.
-    (r"://([^/:@\s]+)@", _looks_generated, True),
-    (r"(?:[Bb]earer|BEARER) +(?!authentication|authori[sz]ation)([\w.~+/=-]*[\w=])", _is_token, True),
-    (r"(?i:api[ _-]?key)(?: [a-z]+)?:? +([\w+/=-]+)", _looks_generated, True),
-    (r"(?:Basic|Token) +([\w+/=-]+)", _looks_generated, False),
+class _Form(NamedTuple):
+    """A form that gives a secret away, under any name."""
+
+    clue: str  # Only a text that holds this, in any case, is worth the search.
+    pattern: str
+    is_secret: Callable[[str], bool] = bool  # Of the pattern's group.
+    is_proof: bool = True
+
+
+_TELLING_FORMS = (
+    _Form("", _VENDOR_KEY, _is_vendors_key),
+    _Form("ia", r"\b(A[KS]IA[A-Z\d]{16})\b"),
+    _Form("eyj", r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"),
+    _Form("private key", r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))"),
+    _Form("hooks", r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
+    _Form("@", r"(?<!http)(?<!https)://[^/:\s\"]*:([^/\s\"]+)@", _is_password),
+    _Form("@", r"https?://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@", _is_password),  # Unless that is a port before a query.
+    _Form("@", r"://([^/:@\s]+)@", _looks_generated),
+    _Form("bearer", r"(?:[Bb]earer|BEARER) +(?!authentication|authori[sz]ation)([\w.~+/=-]*[\w=])", _is_token),
+    _Form("api", r"(?i:api[ _-]?key)(?: [a-z]+)?:? +([\w+/=-]+)", _looks_generated),
+    _Form("basic", r"Basic +([\w+/=-]+)", _looks_generated, is_proof=False),
+    _Form("token", r"Token +([\w+/=-]+)", _looks_generated, is_proof=False),
 )
 
 
@@ -835,10 +829,10 @@ def _find_secrets(text: str, suspicion: int, in_error: bool) -> Iterator[_Secret
     """Find the credentials in a text, whose own name says `suspicion` of it. They may overlap."""
     if _is_secret(text, suspicion):
         yield _Secret(0, len(text), is_proven=suspicion >= _CERTAIN)
-    if re.fullmatch(rf"[\w.-]{{0,14}}|{_UUID}", text):  # Most texts are too short and plain for any of the forms.
-        return
-    for pattern, is_secret, is_proof in _TELLING_FORMS:
-        yield from (_Secret(*match.span(1), is_proof) for match in re.finditer(pattern, text) if is_secret(match[1]))
+    lower_case = text.lower()
+    for clue, pattern, is_secret, is_proof in _TELLING_FORMS:
+        if clue in lower_case:
+            yield from (_Secret(*each.span(1), is_proof) for each in re.finditer(pattern, text) if is_secret(each[1]))
     if "=" in text or ":" in text:
         yield from _find_secret_entries(text, _POSSIBLE, in_error)
         yield from _find_secret_entries(text, _CERTAIN, in_error)  # Also in a value that the first search passed over.
@@ -907,15 +901,20 @@ class _Masker:
     def __init__(self) -> None:
         self.secrets: Final[set[str]] = set()
         self.echoes: Final[dict[str, str]] = {}  # What errors held that must go wherever it is repeated, and its mask.
-        self._texts: dict[tuple[str, int, _Place], str] = {}  # Mastra repeats the same few on every span.
+        self._masked: dict[tuple[str, str, _Place], Any] = {}
+
+    def mask_whole(self, value: Any, place: _Place, name: str = "") -> Any:
+        """Mask a context, a setting or an error. Mastra repeats the same few on every span, so each is read once."""
+        key = repr(value), name, place
+        if key not in self._masked:
+            self._masked[key] = self.mask(value, place, name)
+        return self._masked[key]
 
     def mask(self, value: Any, place: _Place, name: str = "", inherited: int = _HARMLESS) -> Any:
         """Mask the value that goes by `name`."""
         if type(value) is str:
-            key = value, _suspicion(name, inherited), place
-            if key not in self._texts:
-                self._texts[key] = self._mask_text(*key)
-            return self._texts[key]
+            suspicion = _suspicion(name, inherited)
+            return self._mask_text(value, suspicion, place) if suspicion or not _PLAIN.fullmatch(value) else value
         if type(value) is dict:
             handed_down = _handed_down(name, inherited)
             if name == "providerMetadata":  # It holds the model's signatures.
@@ -933,16 +932,13 @@ class _Masker:
     def mask_copies(self, value: Any, place: _Place) -> Any:
         """Mask the copies of a call's options, of errors and of whole spans in an input or output, and nothing else."""
         if type(value) is list:
-            return [self.mask_copies(member, place) for member in value]
-        if type(value) is not dict:
-            return value
-        masked = {}
+            return [self.mask_copies(member, place) if type(member) in _NESTED else member for member in value]
+        masked = value.copy()
         for key, member in value.items():
             if key in _COPIED_KEYS:
-                member = self._mask_copy(value, key, place)
-            elif type(member) is dict or type(member) is list:
-                member = self.mask_copies(member, place)
-            masked[key] = member
+                masked[key] = self._mask_copy(value, key, place)
+            elif type(member) in _NESTED:
+                masked[key] = self.mask_copies(member, place)
         if "traceId" in value or "isEvent" in value:  # A whole span, or the context of its logs and metrics.
             masked |= self.masked_own_fields(masked, place)
         return masked
@@ -952,7 +948,7 @@ class _Masker:
         changes = {}
         for field in ("metadata", "requestContext", "error"):
             if value := span.get(field):
-                masked = self.mask(value, place._replace(in_error=True) if field == "error" else place)
+                masked = self.mask_whole(value, place._replace(in_error=True) if field == "error" else place)
                 if masked != value:
                     changes[field] = masked
         attributes = span.get("attributes")
@@ -995,7 +991,7 @@ class _Masker:
 
     def _mask_settings(self, settings: Any, place: _Place) -> Any:
         """Mask a model's settings, in which every header counts as a secret."""
-        masked = self.mask(settings, place)
+        masked = self.mask_whole(settings, place)
         if type(masked) is not dict or not masked.get("headers"):
             return masked
         headers = masked["headers"]
@@ -1006,14 +1002,14 @@ class _Masker:
         if key == "modelSettings":
             return self._mask_settings(member, place)
         if key == "error" and (type(member) is str or _at(member, "message")):
-            return self.mask(member, place._replace(in_error=True))
+            return self.mask_whole(member, place._replace(in_error=True))
         if key == "response" and _at(member, "headers"):  # A provider's, which may set a cookie.
             return self.mask_copies(member, place) | {"headers": self.mask(member["headers"], place)}
         if key in ("error", "response"):
-            return self.mask_copies(member, place)
+            return self.mask_copies(member, place) if type(member) in _NESTED else member
         if key == "providerOptions" and "type" in holder:  # A part of a message, with the model's signatures.
-            return self.mask(member, _AMONG_DATA)
-        return self.mask(member, place, key)
+            return self.mask_whole(member, _AMONG_DATA)
+        return self.mask_whole(member, place, key)
 
 
 def _entry_name(entry: _Json, own_name: str) -> str:
@@ -1037,12 +1033,13 @@ def _mask_spans(spans: list[_Json]) -> list[_Json]:
     """What is found in the surer places decides what is masked in the others, so each place has a pass of its own."""
     masker = _Masker()
     changes = [masker.masked_own_fields(span, _IN_CONTEXT) for span in spans]
-    for place, kinds in _HOLDERS_OF_COPIES.items():
-        for span, changed in zip(spans, changes, strict=True):
-            if str(span.get("spanType")).startswith(kinds):
+    kinds = [str(span.get("spanType")) for span in spans]
+    for place, holders in _HOLDERS_OF_COPIES.items():
+        for span, kind, changed in zip(spans, kinds, changes, strict=True):
+            if kind.startswith(holders):
                 changed |= _masked_copies(span, masker, place)
-    for error in filter(None, chain.from_iterable(map(_other_errors, spans))):
-        masker.mask(error, _IN_ERROR)  # Its echoes cover the error itself.
+    for error in _other_errors(spans):
+        masker.mask_whole(error, _IN_ERROR)  # Its echoes cover the error itself.
     masked = [_with_masked(span, changed) if changed else span for span, changed in zip(spans, changes, strict=True)]
     if not masker.echoes:
         return masked
@@ -1051,23 +1048,36 @@ def _mask_spans(spans: list[_Json]) -> list[_Json]:
 
 
 def _masked_copies(span: _Json, masker: _Masker, place: _Place) -> _Json:
-    masked = {field: masker.mask_copies(span.get(field), place) for field in ("input", "output")}
-    return {field: value for field, value in masked.items() if value != span.get(field)}
+    changes = {}
+    for field in ("input", "output"):
+        value = span.get(field)
+        if value and type(value) in _NESTED and (masked := masker.mask_copies(value, place)) != value:
+            changes[field] = masked
+    return changes
 
 
-def _other_errors(span: _Json) -> list[Any]:
-    """List a span's tripwires, its message if Mastra rejected a tool call, and the errors that its history recalls."""
-    attributes, output = span.get("attributes"), span.get("output")
-    if type(attributes) is not dict:
-        return []
-    errors = [attributes.get("tripwireAbort")]
-    if type(output) is dict:
-        errors += [output.get("tripwire"), _is_rejection(attributes, output) and output.get("message")]
-    if span.get("spanType") == "model_generation":
-        results = [each.get("content") for each in _list_at(span, "input", "messages") if _at(each, "role") == "tool"]
-        outputs = [_at(part, "output") for parts in results for part in _list_at(parts)]
-        errors += [each.get("value") for each in outputs if _at(each, "type") in ("error-text", "error-json")]
-    return errors
+def _other_errors(spans: list[_Json]) -> Iterator[Any]:
+    """Yield tripwires, the messages of tool calls that Mastra rejected, and the errors that a history recalls."""
+    for span in spans:
+        attributes, output = span.get("attributes"), span.get("output")
+        if type(attributes) is not dict:
+            continue
+        if "tripwireAbort" in attributes:
+            yield attributes["tripwireAbort"]
+        if type(output) is dict and "tripwire" in output:
+            yield output["tripwire"]
+        if type(output) is dict and "message" in output and _is_rejection(attributes, output):
+            yield output["message"]
+        if span.get("spanType") == "model_generation":
+            yield from _recalled_errors(_list_at(span, "input", "messages"))
+
+
+def _recalled_errors(messages: list[Any]) -> Iterator[Any]:
+    """Core 1.68 and later mark the result of a tool that threw."""
+    for message in messages:
+        if type(message) is dict and message.get("role") == "tool":
+            outputs = [_at(part, "output") for part in _list_at(message, "content")]
+            yield from (each.get("value") for each in outputs if _at(each, "type") in ("error-text", "error-json"))
 
 
 def _is_rejection(attributes: _Json, output: Any) -> bool:
@@ -1184,7 +1194,7 @@ def _too_deep(values: list[Any]) -> bool:
         values = gc.get_referents(*values)
         if not values:
             return False
-    return any(type(value) in (dict, list) for value in values)
+    return any(type(value) in _NESTED for value in values)
 
 
 def _comparable(spans: list[_Json]) -> list[str]:
@@ -2767,7 +2777,7 @@ def _message_selector(message: Any, pointer: str) -> str | None:
 def _is_real_text(value: Any) -> bool:
     if type(value) is not str or not value or value.isspace():
         return False
-    if not value.startswith("["):
+    if value[0] != "[":
         return True
     return bool(_without_files(value).strip()) and not re.fullmatch(_LOSS_MARKER, value)
 
@@ -2923,7 +2933,7 @@ def _context_reasons(tree: _Tree, context: _Span) -> Iterator[str]:
         yield "context_altered"
     if not all(map(_is_message, messages)):
         yield "malformed_message"
-    elif turns and _differs_from_flattened(_systems_joined(messages), _systems_joined(turns[0].input)):
+    elif turns and _was_rewritten(messages, turns[0].input):
         yield "prompt_rewritten"
     if _lacks_system_message(tree, messages):
         yield "prompt_rewritten"
@@ -2965,6 +2975,12 @@ def _is_message(message: Any) -> bool:
     if type(message) is not dict:
         return False
     return message.get("role") in _MESSAGE_ROLES and type(message.get("content")) in (str, list)
+
+
+def _was_rewritten(messages: list[_Json], flattened: Any) -> bool:
+    if not _differs_from_flattened(messages, flattened):
+        return False
+    return _differs_from_flattened(_systems_joined(messages), _systems_joined(flattened))
 
 
 def _differs_from_flattened(messages: list[_Json], flattened: Any) -> bool:
