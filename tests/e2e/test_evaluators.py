@@ -1,4 +1,4 @@
-"""Every built-in Kitaru evaluator that needs no model, against the verdicts of someone who watched the runs."""
+"""Every built-in Kitaru evaluator that needs no model, and ours, against what is known of the runs."""
 
 import json
 from datetime import datetime
@@ -48,13 +48,13 @@ class Judged:
 
 
 @pytest.fixture(scope="module")
-def sessions(kitaru, new_agent):
+def sessions(kitaru, new_agent, scores_evaluator):
     """The six sessions by trace id, evaluated."""
     agent, path = new_agent(), kitaru.folder / "judged.jsonl"
     files = [FIXTURES / f"app-{version}" / f"{scenario}.json" for version in VERSIONS for scenario in SCENARIOS]
     path.write_bytes(b"".join(file.read_bytes() for file in files))
     kitaru.import_file(path, agent)
-    flags = []
+    flags = ["--evaluator", scores_evaluator]
     for name, params in EVALUATORS.items():
         flags += ["--evaluator", f"kitaru/{name}@latest"]
         if params:
@@ -158,3 +158,10 @@ def test_rules_on_tools_pass_a_lookup_and_fail_a_refund(judged):
     looked_up = judged.scenario != "approved"
     assert judged.verdicts("tool-policy") == {"required_tools": looked_up, "forbidden_tools": looked_up}
     assert judged.verdicts("workflow-conformance") == {"workflow_match": looked_up}
+
+
+def test_this_file_as_an_evaluator_gives_the_question_user_and_thread_and_no_score_that_mastra_lacks(judged):
+    own = {each["name"]: each["value"] for each in judged.evaluations if each["evaluator_name"] == "mastra-scores"}
+    (thread,) = {span["threadId"] for span in judged.spans if span["spanType"] == "agent_run"}
+    run = judged.run
+    assert own == {"mastra.question": run["question"], "mastra.user": run["user_id"], "mastra.thread": thread}

@@ -6,6 +6,9 @@ import pytest
 from expectations import content, parsed_content
 from faults import AT_THE_LIMIT, REFUSED, REPAIRED, trace_line
 from kitaru_client import counts
+from syncing import fresh_name
+
+from sync_builders import line
 
 LINES = {"good at the start": trace_line("good at the start")}
 for name, edit in (REPAIRED | REFUSED | AT_THE_LIMIT).items():
@@ -71,3 +74,13 @@ def test_the_listed_failures_point_at_the_lines_of_refused_traces(stats):
     listed = {list(LINES)[failure["line"] - 1] for failure in stats["failures"]}
     assert len(listed) == LISTED_FAILURES
     assert listed <= set(REFUSED)
+
+
+def test_sync_stores_the_same_sessions_and_names_every_refused_trace(kitaru, stored):
+    agent = fresh_name()
+    command = f"python3 importer.py sync faulty.jsonl --into {agent}"
+    first, second = (kitaru.shell(command, check=False) for _ in range(2))
+
+    assert (first.stdout, second.stdout) == (line(agent, new=len(KEPT)), line(agent, held=len(KEPT)))
+    assert (first.returncode, len(first.stderr.splitlines())) == (1, len(REFUSED))
+    assert content(kitaru.full_sessions(agent)) == stored
