@@ -109,7 +109,7 @@ def production(request, kitaru, tmp_path_factory):
         yield Production(project, relay, sessions, list(relay.calls), project.live_runs())
 
 
-one_version = pytest.mark.parametrize("production", ["1.51.0"], indirect=True)  # For what Mastra has no part in.
+one_version = pytest.mark.parametrize("production", ["1.51.0"], indirect=True)  # Each replay takes seconds.
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +196,7 @@ def test_a_policy_can_tell_the_model_of_a_miss_instead(production):
     assert production.project.live_runs() == production.live_runs
 
 
+@one_version
 def test_an_input_without_an_envelope_meets_the_deployed_instructions(production):
     replay, calls = production.relay.watch(production.project.replay, production.project.new_session(TELL))
 
