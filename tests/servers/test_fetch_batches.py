@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from builders import at, model, resumption, trace
+from builders import at, dumps, model, resumption, run_import, span, trace
 from fetch_builders import DAY, fetched, judged_at, parts, prices, rows_of, score, thumb
 from mastra_stub import ROW_KINDS
 
@@ -43,6 +43,16 @@ def test_so_does_an_old_window_with_many_rows_after_it(stub):
     stub.hold(traces + series(600, 60, start=DAY, name="later"))
     assert rows_of(fetched(until=at(DAY))) == rows_of(traces)
     assert len(stub.requests) <= MOST_REQUESTS_A_TRACE * len(traces)
+
+
+def test_so_do_the_last_minutes_of_a_busy_store(stub):
+    traces = series(4000, start=NOW - 4100)
+    for number, each in enumerate(traces):
+        if number % 10:
+            del each["scores"], each["feedback"]
+    stub.hold(traces)
+    assert rows_of(fetched(since=at(NOW - 300))) == rows_of(traces[-200:])
+    assert len(stub.requests) <= MOST_REQUESTS_A_TRACE * 200
 
 
 def test_so_does_one_of_two_agents(stub):
@@ -104,6 +114,7 @@ def test_a_trace_that_was_resumed_weeks_later_does_not_list_all_the_metrics_betw
         pytest.param("feedback", lambda start: thumb("x", 90 * DAY), id="feedback months later"),
         pytest.param("scores", lambda start: score("x", NOW), id="a score just now"),
         pytest.param("feedback", lambda start: thumb("x", NOW + 3600), id="from a clock that is ahead"),
+        pytest.param("feedback", lambda start: thumb("x", NOW + 365 * DAY), id="from a clock that is a year ahead"),
         pytest.param("feedback", lambda start: thumb("x", start - 600), id="from a clock that is behind"),
         pytest.param("metrics", lambda start: prices("x", "g", start + 7)[0], id="a metric after the end"),
         pytest.param("metrics", lambda start: prices("x", "root", start)[0], id="a hidden call's metric at the start"),
@@ -151,6 +162,29 @@ def test_retention_during_a_listing_of_rows_costs_no_living_row(stub):
         gone = [each["traceId"] for each in old[first : first + 30]]
         stub.when(f"/{kind}", lambda gone=gone: stub.delete(*gone), nth=2)
     assert rows_of(fetched(since=at(100))) == rows_of(traces)
+
+
+def test_a_trace_that_is_wanted_for_each_of_two_roots_keeps_its_rows(stub):
+    twice = judged_at("twice", 0, parent="tracer")
+    twice["spans"] += trace("twice", span("second", "tracer", start=3, end=4))["spans"]
+    stub.hold([twice, *series(10)])
+    assert rows_of(fetched()) == rows_of(stub.traces.values())
+
+
+def test_an_old_date_from_a_cache_costs_no_late_row(stub):
+    stale = {"Date": "Sat, 03 Jan 2026 00:00:00 GMT"}
+    stub.hold(series(10))
+    add_row(stub, "t0003", "feedback", thumb("late", 9 * DAY))
+    stub.hooks.append(lambda asked: stub.route(asked)._replace(headers=stale) if asked.path == "/scores" else None)
+    assert rows_of(fetched()) == rows_of(stub.traces.values())
+
+
+def test_a_trace_gives_the_same_session_alone_and_among_others_however_a_tie_is_listed(stub):
+    stub.ties = "random"
+    stub.hold(series(10))
+    stub.put(stub.traces["t0000"] | {"scores": [score(f"s{value}", 5) | {"score": value} for value in range(8)]})
+    alone, among_others = fetched(trace_ids=["t0000"]), fetched()[:1]
+    assert dumps(run_import(alone)[0]) == dumps(run_import(among_others)[0])
 
 
 def test_a_row_of_no_trace_joins_none(stub):

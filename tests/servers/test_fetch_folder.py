@@ -229,6 +229,12 @@ def test_a_trace_that_has_been_quiet_for_thirty_days_is_written_as_it_is(fill, s
     assert (fill("--since", "1d"), parts()) == ((0, "parts/part-0001.jsonl\n", ""), [["t"]])
 
 
+def test_a_server_clock_that_jumps_ahead_does_not_make_a_waiting_trace_look_abandoned(fill, stub, clock):
+    stub.hold([trace("t", SUSPENDED)])
+    stub.now = lambda: clock.time() + 365 * DAY
+    assert (fill()[0], parts()) == (0, [])
+
+
 def test_a_failed_request_does_not_let_in_the_trace_of_another_agent(fill, stub):
     stub.routes = {"branches"}
     stub.hold([trace("t", span("root", entityId="support"), span("nested", "root", entityId="helper"))])

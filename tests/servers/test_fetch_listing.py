@@ -277,6 +277,11 @@ def test_no_run_inside_an_experiment_brings_it_into_a_window(stub, pull, parent,
     assert pull(**query) == ([], [])
 
 
+def test_an_empty_experiment_id_is_no_experiment(stub, pull):
+    stub.hold([run_at("a", 0, experimentId="")])
+    assert pull() == (["a"], [])
+
+
 def continued(name="t"):
     return trace(name, span("one", entityId="support"), span("two", start=500, end=600, entityId="sales"))
 

@@ -47,8 +47,9 @@ def test_a_proxys_passing_answer_to_the_first_request_for_a_route_costs_nothing(
 
 
 @each_route
-def test_a_proxys_passing_501_is_not_taken_for_a_missing_route(stub, traces, route):
-    stub.script(f"/{route}", Answer(501, b"<h1>Not Implemented</h1>"))
+@pytest.mark.parametrize("body", [b"<h1>Not Implemented</h1>", {"error": "Not Implemented"}], ids=["page", "JSON"])
+def test_a_proxys_passing_501_is_not_taken_for_a_missing_route(stub, traces, route, body):
+    stub.script(f"/{route}", Answer(501, body))
     assert rows_of(fetched()) == rows_of(traces)
 
 
@@ -100,6 +101,20 @@ def test_a_route_that_keeps_refusing_ends_the_fetch_with_one_error_that_names_it
 def test_a_route_that_refuses_once_costs_nothing(stub, traces, route, status):
     stub.script(f"/{route}", refusal(status))
     assert rows_of(fetched()) == rows_of(traces)
+
+
+@pytest.mark.parametrize(("route", "parameter"), [("metrics", "name"), ("branches", "spanType")])
+def test_a_route_that_refuses_a_parameter_of_every_request_is_named_too(stub, pull, traces, route, parameter):
+    stub.hooks.append(lambda asked: refusal(400) if asked.path == f"/{route}" and parameter in asked.query else None)
+    (error,) = pull().errors
+    assert f"--skip {route}" in error
+
+
+def test_a_refusal_of_the_runs_own_scores_ends_the_fetch_with_the_same_remedy(stub, pull, traces):
+    stub.routes = set()
+    stub.hooks.append(lambda request: refusal(403) if request.path.endswith("/root/scores") else None)
+    (error,) = pull().errors
+    assert "--skip scores" in error
 
 
 def test_a_refused_route_ends_a_fetch_by_id_too(cli, stub, traces):
