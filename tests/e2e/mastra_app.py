@@ -21,6 +21,11 @@ def iso(instant):
     return instant.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def wait_for_rows(written):
+    """Fetch lists the rows of the last ten seconds again and again. Wait until those `written` by then are older."""
+    time.sleep(max((datetime.fromisoformat(written) - datetime.now(UTC)).total_seconds() + 11, 0))
+
+
 def now():
     """Return a time after every run so far and before every later one. Tests that share an app keep apart by it."""
     time.sleep(0.002)

@@ -106,3 +106,35 @@ def test_a_window_leaves_out_the_traces_of_scorers_and_their_ids_still_fetch_the
     assert fetch(app, f"--since {since}").ids == [run["trace_id"]]
     assert len(scorers) == len(run["scores"])
     assert fetch(app, " ".join(f"--trace-id {trace_id}" for trace_id in scorers)).ids == scorers
+
+
+@pytest.mark.parametrize(("version", "store"), [("1.51.0", "duckdb"), ("1.85.0", "vnext"), ("1.85.0", "libsql")])
+def test_a_window_leaves_out_a_dataset_experiment_and_its_id_still_fetches_it(apps, fetch, version, store):
+    app, since = apps(version, store), now()
+    tried, run = app.control("experiment"), app.run("tool_run")
+    app.wait_for_clock()
+
+    assert fetch(app, f"--since {since}").ids == [run["trace_id"]]
+    assert fetch(app, f"--since {since} --agent billing").ids == []
+    assert fetch(app, f"--trace-id {tried}").ids == [tried]
+
+
+@each_version
+@pytest.mark.parametrize("store", ["duckdb", "vnext"])
+def test_a_trace_that_another_agent_continued_is_found_through_either_agent(apps, fetch, version, store):
+    app, since = apps(version, store), now()
+    trace_id, between = app.run("tool_run")["trace_id"], now()
+    app.run("fallback", traceId=trace_id)
+    app.wait_for_clock()
+
+    for flags in ("", "--agent support", "--agent standby", f"--until {between}"):
+        assert fetch(app, f"--since {since} {flags}").ids == [trace_id], flags
+
+
+def test_vnext_lists_only_the_last_root_of_a_trace_so_that_only_its_branches_show_the_first(apps):
+    app, window = apps("1.85.0", "vnext"), json.dumps({"start": now()})
+    app.run("fallback", traceId=app.run("tool_run")["trace_id"])
+
+    assert [row["entityId"] for row in app.get("/traces", startedAt=window)["spans"]] == ["standby"]
+    branches = app.get("/branches", startedAt=window, spanType="agent_run")["branches"]
+    assert {row["entityId"] for row in branches} == {"support", "standby"}

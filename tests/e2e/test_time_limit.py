@@ -57,12 +57,12 @@ def test_a_fetch_that_takes_too_long_leaves_whole_sessions_and_its_since_brings_
     app, start = apps("1.85.0", "duckdb"), datetime.now(UTC) - timedelta(days=50)
     original = app.run("tool_run")["trace_id"]
     spans = len(app.get(f"/traces/{original}")["spans"])
-    trace_ids = app.copies(original, [start + timedelta(seconds=number) for number in range(60)])
+    trace_ids = app.copies(original, [start + timedelta(seconds=number) for number in range(120)])
     until = ("--until", iso(start + timedelta(hours=1)))
 
-    app.control("hinder", latencyMs=100)  # So the traces alone take 6 s, on any machine.
+    app.control("hinder", latencyMs=100)  # So the traces alone take 12 s, on any machine.
     try:
-        stats = pull(app, agent, iso(start), *until, query={"concurrency": 1}, MASTRA_IMPORT_SECONDS="3")
+        stats = pull(app, agent, iso(start), *until, query={"concurrency": 1}, MASTRA_IMPORT_SECONDS="8")
     finally:
         app.control("hinder")
     created = stats["created"]
