@@ -5,7 +5,8 @@ MASTRA_VERSIONS := 1.10.0 1.51.0 1.85.0
 # The versions that also run as servers. The recorder and the servers share one install of each.
 APP_VERSIONS := 1.51.0 1.85.0
 APP_INSTALLS := $(APP_VERSIONS:%=fixtures/recorder/%/node_modules/installed)
-IMPORT_BENCHMARKS := import_time sync_time folder_growth fetch_rate
+# `make bench-import BENCHMARKS=night_time` runs one of them.
+BENCHMARKS := import_time scores_time night_time sync_growth folder_growth fetch_rate
 
 .PHONY: test lint e2e live package fixtures bench bench-import needs-node
 
@@ -34,7 +35,9 @@ bench: $(VENVS)/bench/installed
 	PYTHONPATH=.:tests:tests/servers $(VENVS)/bench/bin/python tests/bench/run.py
 
 bench-import: $(APP_INSTALLS) $(VENVS)/bench/installed
-	for name in $(IMPORT_BENCHMARKS); do PYTHONPATH=tests/e2e $(VENVS)/bench/bin/python tests/bench/$$name.py || exit; done
+	for name in $(BENCHMARKS); do \
+		PYTHONPATH=.:tests:tests/servers:tests/e2e $(VENVS)/bench/bin/python tests/bench/$$name.py || exit; \
+	done
 
 $(VENVS)/%/installed: .ci/requirements/%.txt
 	$(PYTHON) -m venv --clear $(@D)
