@@ -649,11 +649,13 @@ _NAME_QUALIFIER = (
     r"|( (\d+|v|prod|production|dev|test|staging|live|old|new|ro|rw|plain|value|string|header|hash|confirm\w*))+$"
 )
 _ABOUT_A_CREDENTIAL = (
-    r"\b(ids?|name|user|username|email|role|scopes?|type|method|provider|status|url|address|symbol|host|region|arn|at)$"
+    r"\b(ids?|sub|name|user|username|email|role|scopes?|type|method|provider|status"
+    r"|url|address|symbol|host|region|arn|at)$"
 )
 _OPENS_NOTHING = (
     r"\b(idempotency|dedupe?|cache|public|publishable|foreign|partition|sort|routing|object|s 3|file|row|record|order"
-    r"|project|message|page|continuation|cursor|sync|design|(?<!azure )storage|(?<!cosmos )primary)"
+    r"|project|message|page|continuation|cursor|sync|skip|next|delta|stop|design"
+    r"|(?<!azure )storage|(?<!cosmos )primary)"
     r" ?(keys?|tokens?|sid)$"
     r"|(thought|thinking|reasoning) signature$"
 )
@@ -676,8 +678,9 @@ _MENTIONS_A_CREDENTIAL = (  # Anywhere in the name.
 )
 _VENDOR_PREFIXES = (
     r"sk-|[sr]k_(?:live|test)_|sk_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|GOCSPX-|hf_|gsk_"
-    r"|xai-|pplx-|r8_|npm_|SG\.|shpat_|pcsk_|tvly-|lsv2_|sb_secret_|sbp_|dop_v1_|nvapi-|vck_|lin_api_|ntn_|dapi"
-    r"|pat-(?:na|eu)\d-|fc-(?=[\da-f]{32})"
+    r"|xai-|pplx-|r8_|npm_|SG\.|shp(?:at|ss|ca|pa)_|pcsk_|tvly-|lsv2_|sb_secret_|sbp_|dop_v1_|nvapi-|vck_|lin_api_|ntn_"
+    r"|dapi|pat-(?:na|eu)\d-|fc-(?=[\da-f]{32})|glsa_|glc_|xkeysib-|dp\.(?:st|pt|sa)\.(?:\w{1,35}\.)?|sq0(?:atp|csp)-"
+    r"|sl\.(?:u\.)?(?=[\w-]{60})|phx_|sntry[su]_|ATATT|figd_|pypi-(?=AgE)|hvs\.|tskey-|PMAK-|NRAK-|dckr_pat_"
 )
 _VENDOR_KEY = rf"(?:(?<![\w-])|(?<=\\n))((?:{_VENDOR_PREFIXES})[\w-]{{12,}}(?:\.[\w-]{{16,}}){{0,4}})"
 _ENTRY_NAME = (
@@ -686,10 +689,11 @@ _ENTRY_NAME = (
 # No pattern repeats a group without bound, as each repeat would take memory.
 _QUOTED = r"""(?P<quote>\\{0,7}["'])(?P<quoted>(?s:.*?))(?:(?<!\\)(?P=quote)|\Z)"""
 _ENTRY_VALUE = rf"""{_QUOTED}|(?P<array>\[[^][]*\])|(?P<bare>[^\s&;"'\\{{\[=][^\s&;"'\\]*)"""
-_QUERY_ENTRY = r"[?&]([\w.-]{1,64})=([\w.~%+/=-]*[\w=])"
+_NO_VALUE = r"(null|undefined|None|true|false)\W*"
+_QUERY_ENTRY = r"(?:[?&]|&amp;|\\u0026)([\w.\[\]-]{1,64})=([\w.~%+/=-]*[\w=])"
 _ID_IN_QUERY = rf"(?<!app)ids?$|cursor$|{_OPENS_NOTHING}"  # Some APIs call their key `appid`.
-_HEADER_NAME = r"(?i)\w*-[\w-]+|authorization|cookie"
-_SPELT_LIKE_A_HEADER = r"[A-Z]?[a-z]+(-[A-Z]?[a-z]+){0,8}"
+_HEADER_NAME = r"(?i)x-[\w-]+|[\w-]*(api|subscription)-key|private-token|(proxy-)?authorization|(set-)?cookie"
+_SPELT_LIKE_A_HEADER = r"[A-Z]?[a-z]*(-[A-Z]?[a-z]+){0,8}"
 _WORD_OR_NUMBER = r"\W{0,4}([^\W\d_]{0,12}|[\d.]{1,12}|0x[\da-fA-F]{40})\W{0,4}"  # The last is a coin's address.
 _UUID = r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
 _PLAIN = re.compile(rf"[\w.-]{{0,14}}|{_UUID}")  # Most texts are too short or too plain for any telling form.
@@ -698,6 +702,7 @@ _COPIED_KEYS = frozenset(  # Under these, Mastra passes along what it also puts 
     "requestContext requestContextEntries providerOptions modelSettings tracingOptions targetMetadata "
     "error response set-cookie".split()
 )
+_OWN_FIELDS = ("metadata", "requestContext", "error")
 _VALUE_KEYS = ("value", "Value")
 _NESTED = (dict, list)
 _PREVIEWS = {"input": "inputPreview", "output": "outputPreview", "error": "errorPreview"}  # Core 1.85 on LibSQL.
@@ -718,10 +723,12 @@ class _Place(NamedTuple):
 
     in_error: bool = False  # An error is prose, and the URLs that it quotes are those of APIs.
     may_be_data: bool = False  # Here an unproven secret is masked only if the trace holds it in a surer place too.
+    from_model: bool = False  # Here it stays, as it is rather the model's signature.
 
 
-_IN_CONTEXT, _IN_ERROR, _AMONG_DATA = _Place(), _Place(in_error=True), _Place(may_be_data=True)
-_HOLDERS_OF_COPIES = {  # By the start of a span's type.
+_IN_CONTEXT, _IN_ERROR = _Place(), _Place(in_error=True)
+_AMONG_DATA, _FROM_MODEL = _Place(may_be_data=True), _Place(from_model=True)
+_HOLDERS_OF_COPIES = {  # By the start of a span's type. The surer place comes first.
     _IN_CONTEXT: ("processor_run", "memory_operation", "scorer_"),
     _AMONG_DATA: ("workflow_", "mcp_server_request"),  # These may hold Mastra's own objects or the user's.
 }
@@ -789,7 +796,8 @@ def _looks_generated(text: str) -> bool:
 
 def _is_vendors_key(token: str) -> bool:
     """Neither sk-learn-for-beginners nor the article sk-2210-RED-M-2027 is one."""
-    return (len(token) >= 20 and bool(re.search(r"[A-Z\d]", token[4:]))) or _looks_generated(token)
+    in_words = sum(len(piece) for piece in token[:200].split("-") if re.fullmatch("[a-z]{3,12}", piece))
+    return (len(token) >= 20 and in_words <= len(token) / 2) or _looks_generated(token)
 
 
 def _is_password(text: str) -> bool:
@@ -818,8 +826,12 @@ _TELLING_FORMS = (
     _Form("@", r"(?<!http)(?<!https)://[^/:\s\"]*:([^/\s\"]+)@", _is_password),
     _Form("@", r"https?://[^/:\s\"]*:(?!\d*[?#,])([^/\s\"]+)@", _is_password),  # Unless that is a port before a query.
     _Form("@", r"://([^/:@\s]+)@", _looks_generated),
-    _Form("bearer", r"(?:[Bb]earer|BEARER) +(?!authentication|authori[sz]ation)([\w.~+/=-]*[\w=])", _is_token),
-    _Form("api", r"(?i:api[ _-]?key)(?: [a-z]+)?:? +([\w+/=-]+)", _looks_generated),
+    _Form("bearer", r"(?:Bearer|BEARER) +(?!auth[eo]|tokens?\b)([\w.~+/-]*\w={0,2})(?![\w=])", _is_token),
+    _Form("bearer", r"bearer +([\w.~+/=-]*[\w=])", _looks_generated),
+    _Form("api", r"(?i:api[ _-]?key)(?: [a-z]+){0,4}:? +[^\w\s]{0,2}([\w+/=-]+)", _looks_generated),
+    _Form("authorization", r"(?i:authorization)\W{1,4}[A-Za-z-]{1,20} +([\w.~+/=-]*[\w=])", _looks_generated),
+    _Form("cookie:", r"(?i:cookie): +([\w.-]{1,64}=[^\s;\"'\\]*(?:; ?[\w.-]{1,64}=[^\s;\"'\\]*){0,30})"),
+    _Form(":aa", r"\d{8}:(AA[\w-]{30,})"),  # A Telegram bot's.
     _Form("basic", r"Basic +([\w+/=-]+)", _looks_generated, is_proof=False),
     _Form("token", r"Token +([\w+/=-]+)", _looks_generated, is_proof=False),
 )
@@ -859,17 +871,35 @@ def _find_secret_entries(text: str, least_suspicion: int, in_error: bool) -> Ite
 
 def _judge_entry(name: re.Match[str], value: re.Match[str], in_error: bool) -> tuple[int, bool]:
     """Return what an entry's name says of its value, and whether that proves a secret."""
-    suspicion = _suspicion(name["name"])
-    follows_word = name.string[max(name.start() - 2, 0) : name.start()].removesuffix(" ").isalpha()
-    may_be_prose = name["sign"] == ":" and not name["quote"] and (value["bare"] or (in_error and follows_word))
-    if not may_be_prose:
-        return suspicion, suspicion >= _CERTAIN
-    if re.fullmatch(_HEADER_NAME, name["name"]):
-        return min(suspicion, _LIKELY), suspicion >= _CERTAIN
-    if in_error or suspicion < _CERTAIN:  # As in "Could not reset password: kim@shop.test is unknown".
+    suspicion, bare = _suspicion(name["name"]), value["bare"] or ""
+    is_sure = suspicion >= _CERTAIN
+    if re.fullmatch(_NO_VALUE, bare):
+        return _HARMLESS, False
+    if in_error and value["array"]:  # As in {"password": ["is too short"]}.
+        return min(suspicion, _LIKELY), is_sure
+    if name["sign"] == "=" or name["quote"] or not (bare or (in_error and not _is_objects_member(name))):
+        return suspicion, is_sure
+    # What is left may be prose.
+    if _is_header_in_text(name):
+        return min(suspicion, _LIKELY), is_sure
+    if in_error or not is_sure:  # As in "Could not reset password: kim@shop.test is unknown".
         return _POSSIBLE, False
-    is_pin = suspicion == _PASSWORD and value["bare"][:4].isdigit()
+    is_pin = suspicion == _PASSWORD and bare[:4].isdigit()
     return _PASSWORD if is_pin else _LIKELY, False  # Not "password: required".
+
+
+def _text_before(name: re.Match[str]) -> str:
+    return name.string[max(name.start() - 20, 0) : name.start()].rstrip()
+
+
+def _is_objects_member(name: re.Match[str]) -> bool:
+    """Node prints an object as { user: 'kim', password: 'two words' }."""
+    return _text_before(name).endswith(("{", ","))
+
+
+def _is_header_in_text(name: re.Match[str]) -> bool:
+    is_in_sentence = name["name"] in ("authorization", "cookie") and _text_before(name)[-1:].isalpha()
+    return bool(re.fullmatch(_HEADER_NAME, name["name"])) and not is_in_sentence
 
 
 def _find_keys_in_queries(text: str) -> Iterator[_Secret]:
@@ -914,11 +944,11 @@ class _Masker:
         """Mask the value that goes by `name`."""
         if type(value) is str:
             suspicion = _suspicion(name, inherited)
-            return self._mask_text(value, suspicion, place) if suspicion or not _PLAIN.fullmatch(value) else value
+            return self._mask_and_note(value, suspicion, place) if suspicion or not _PLAIN.fullmatch(value) else value
         if type(value) is dict:
             handed_down = _handed_down(name, inherited)
-            if name == "providerMetadata":  # It holds the model's signatures.
-                place = place._replace(may_be_data=True)
+            if name == "providerMetadata":
+                place = _FROM_MODEL
             return {
                 key: self.mask(member, place, _entry_name(value, name) if key in _VALUE_KEYS else key, handed_down)
                 for key, member in value.items()
@@ -934,19 +964,22 @@ class _Masker:
         if type(value) is list:
             return [self.mask_copies(member, place) if type(member) in _NESTED else member for member in value]
         masked = value.copy()
+        is_span = "traceId" in value or "isEvent" in value  # A whole span, or the context of its logs and metrics.
         for key, member in value.items():
+            if is_span and key in _OWN_FIELDS:
+                continue
             if key in _COPIED_KEYS:
                 masked[key] = self._mask_copy(value, key, place)
             elif type(member) in _NESTED:
                 masked[key] = self.mask_copies(member, place)
-        if "traceId" in value or "isEvent" in value:  # A whole span, or the context of its logs and metrics.
+        if is_span:
             masked |= self.masked_own_fields(masked, place)
         return masked
 
     def masked_own_fields(self, span: _Json, place: _Place) -> _Json:
         """Return the masked form of each field, other than input and output, that holds a credential."""
         changes = {}
-        for field in ("metadata", "requestContext", "error"):
+        for field in _OWN_FIELDS:
             if value := span.get(field):
                 masked = self.mask_whole(value, place._replace(in_error=True) if field == "error" else place)
                 if masked != value:
@@ -958,10 +991,11 @@ class _Masker:
                     attributes = changes["attributes"] = attributes | {key: masked}
         return changes
 
-    def _mask_text(self, text: str, suspicion: int, place: _Place) -> str:
+    def _mask_and_note(self, text: str, suspicion: int, place: _Place) -> str:
         found = {secret: text[secret.start : secret.end] for secret in _find_secrets(text, suspicion, place.in_error)}
-        if place.may_be_data:
-            found = {secret: piece for secret, piece in found.items() if secret.is_proven or piece in self.secrets}
+        if place.may_be_data or place.from_model:
+            known = self.secrets if place.may_be_data else ()
+            found = {secret: piece for secret, piece in found.items() if secret.is_proven or piece in known}
         if not found:
             return text
         masked = _without(text, found)
@@ -994,8 +1028,12 @@ class _Masker:
         masked = self.mask_whole(settings, place)
         if type(masked) is not dict or not masked.get("headers"):
             return masked
-        headers = masked["headers"]
-        return masked | {"headers": dict.fromkeys(headers, _MASK) if type(headers) is dict else _MASK}
+        headers = settings["headers"]
+        if type(headers) is not dict:
+            return masked if place.may_be_data else masked | {"headers": _MASK}
+        if place == _IN_CONTEXT:
+            self.secrets.update(map(str, headers.values()))
+        return masked | {"headers": dict.fromkeys(headers, _MASK)}
 
     def _mask_copy(self, holder: _Json, key: str, place: _Place) -> Any:
         member = holder[key]
@@ -1007,8 +1045,8 @@ class _Masker:
             return self.mask_copies(member, place) | {"headers": self.mask(member["headers"], place)}
         if key in ("error", "response"):
             return self.mask_copies(member, place) if type(member) in _NESTED else member
-        if key == "providerOptions" and "type" in holder:  # A part of a message, with the model's signatures.
-            return self.mask_whole(member, _AMONG_DATA)
+        if key == "providerOptions" and "type" in holder:  # A part of a message.
+            return self.mask_whole(member, _FROM_MODEL)
         return self.mask_whole(member, place, key)
 
 
@@ -1024,9 +1062,11 @@ def _is_label(value: Any) -> bool:
 
 def _is_header(name: Any, value: Any) -> bool:
     """Tell whether two neighbours in a flat list are a credential's header and its value, rather than two names."""
-    if type(name) is not str or type(value) is not str or not _suspicion(name):
+    if type(value) is not str or not (_is_label(name) and _suspicion(name)):
         return False
-    return bool(re.fullmatch(_HEADER_NAME, name)) and not re.fullmatch(_SPELT_LIKE_A_HEADER, value)
+    if re.fullmatch(_HEADER_NAME, name):
+        return not re.fullmatch(_SPELT_LIKE_A_HEADER, value)
+    return _looks_generated(value)
 
 
 def _mask_spans(spans: list[_Json]) -> list[_Json]:
@@ -1081,7 +1121,10 @@ def _recalled_errors(messages: list[Any]) -> Iterator[Any]:
 
 
 def _is_rejection(attributes: _Json, output: Any) -> bool:
-    """Tell whether Mastra rejected a tool's arguments or result. DuckDB loses `success` if that took no time."""
+    """Tell whether Mastra rejected a tool's arguments or result. DuckDB loses `success` if that took no time.
+
+    The message is then an error, both to the masks and as the call's status.
+    """
     if "success" in attributes:
         return attributes["success"] is False
     return _at(output, "error") is True and "validationErrors" in output
@@ -1099,7 +1142,10 @@ def _echo_masker(echoes: dict[str, str]) -> Callable[[str], str]:
         text = echoes.get(text, text)
         for echo, masked in forms.items():
             text = text.replace(echo, masked)
-        return text if len(sought) == len(echoes) else _mask_text(text)
+        if len(sought) == len(echoes):
+            return text
+        found = _find_secrets(text, _HARMLESS, in_error=False)
+        return _without(text, (secret for secret in found if text[secret.start : secret.end] in echoes))
 
     return mask
 
@@ -1822,7 +1868,8 @@ def _broke_off(tree: _Tree, span: _Span) -> bool:
     if last.finish_reason is None:  # It closed before the first word. A call that was cut off has no `usage` at all.
         is_call_without_usage = usage == {} and last.type != _GENERATION
         return is_call_without_usage and last not in tree.with_chunks and not _at(last.output, "text")
-    is_empty = not last.reports_usage or (_at(usage, "inputTokens"), _at(usage, "outputTokens")) == (0, 0)
+    is_zero = (_at(usage, "inputTokens"), _at(usage, "outputTokens")) == (0, 0)  # A durable agent's word for none.
+    is_empty = not last.reports_usage or is_zero or last.attributes.get("usageIncomplete") is True
     return last.finish_reason in _BROKEN_STREAM_REASONS and is_empty
 
 
@@ -2454,7 +2501,9 @@ def _lacks_usage(tree: _Tree, report: _Report) -> bool:
     if report.included and not (span.type == _STEP and span.reports_usage and len(report.included) == 1):
         return any(_lacks_usage(tree, each) for each in report.included)
     has_finished = span.finish_reason not in (None, "retry", "suspended", *_BAD_FINISH_REASONS)
-    return span.role in _MODEL_SPANS and not span.reports_usage and (has_finished or span in tree.with_chunks)
+    if span.role not in _MODEL_SPANS or span.reports_usage:
+        return False
+    return has_finished or span in tree.with_chunks or _broke_off(tree, span)
 
 
 def _priced_reports(report: _Report) -> list[_Report]:
@@ -2765,7 +2814,7 @@ def _question_selector(messages: list[Any], prefix: str) -> str | None:
 def _message_selector(message: Any, pointer: str) -> str | None:
     """Point at a message's text: bare, as its content, as a signal's contents, or in the first text of its parts."""
     for key in ("content", "contents", "parts"):
-        if type(message) is dict and key in message:
+        if type(message) is dict and message.get(key):
             message, pointer = message[key], f"{pointer}/{key}"
     if type(message) is list:
         for index, piece in enumerate(message):
@@ -2777,7 +2826,7 @@ def _message_selector(message: Any, pointer: str) -> str | None:
 def _is_real_text(value: Any) -> bool:
     if type(value) is not str or not value or value.isspace():
         return False
-    if value[0] != "[":
+    if not value.lstrip().startswith("["):
         return True
     return bool(_without_files(value).strip()) and not re.fullmatch(_LOSS_MARKER, value)
 
@@ -3215,9 +3264,13 @@ def _whose_run(root: _Span) -> _Json:
     }
 
 
+def _user(mastra: Any) -> Any:
+    return _at(mastra, "user_id") or _at(mastra, "resource_id")
+
+
 def _session_name(root: _Span, whose: _Json) -> str:
     """Kitaru can filter on a session's name, but not on its metadata."""
-    labels = {"user": whose["user_id"] or whose["resource_id"], "thread": whose["conversation_id"]}
+    labels = {"user": _user(whose), "thread": whose["conversation_id"]}
     return root.name + "".join(f" {label}={value}" for label, value in labels.items() if value)
 
 
@@ -3267,7 +3320,7 @@ def _changed_answer_warnings(tree: _Tree) -> Iterator[str]:
         returned = _answer_in(processor.output)
         if returned is not None and returned not in (recorded, _answer_in(processor.input)):
             changer = f"the processor {_quote(processor.fields.get('entityId'))}"
-            yield _about_span(processor, f"output: {changer} changed the answer; the session has the earlier text")
+            yield _about_span(processor, f"output: {changer} returned another answer than the session has")
 
 
 def _answer_processors(tree: _Tree, run: _Span) -> Iterator[_Span]:
@@ -3359,8 +3412,9 @@ def _verdicts(mastra: Any) -> list[_Verdict]:
     """List all that a session's `metadata.mastra` says of it. Kitaru takes no empty list."""
     verdicts = _judgements(_at(mastra, "scores") or [], _at(mastra, "feedback") or [])
     shown = {name: _at(mastra, key) for name, key in _COLUMN_EVALUATIONS.items()}
-    shown["mastra.user"] = shown["mastra.user"] or _at(mastra, "resource_id")
-    return verdicts + [_Verdict(name, value) for name, value in shown.items() if value] or [_NO_VERDICT]
+    shown["mastra.user"] = _user(mastra)
+    verdicts += [_Verdict(name, value) for name, value in shown.items() if value]
+    return verdicts or [_NO_VERDICT]
 
 
 def _judgements(scores: list[_Json], feedback: list[_Json]) -> list[_Verdict]:

@@ -58,8 +58,10 @@ def test_what_looks_generated_is_masked_under_a_name_that_may_mean_a_credential(
         {"auth": {"userId": UUID, "plan": "pro-2026"}, "secret": {"name": "db", "region": "eu-west-1"}},
         {"cart": [{"name": "Chocolate Chip Cookie", "value": "4.50"}, {"name": "Rolling Pin", "value": 9}]},
         {"dropoffPin": {"label": "Home"}, "cookies": {"analytics": "accepted"}, "note": "Bearer authentication failed"},
-        {"allowedHeaders": ["Authorization", "Content-Type", "x-api-key", "cookie"], "article": "sk-2210-RED-M-2027"},
+        {"allowedHeaders": ["Authorization", "Content-Type", "X-Api-Key", "X-Request-Id", "cookie"]},
+        {"article": "sk-2210-RED-M-2027", "template": "sk-SK-delivery-notification-v2", "stop_token": "<|eot_id|>"},
         {"google": {"thoughtSignature": GENERATED}, "providerMetadata": {"router": [{"signature": GENERATED}]}},
+        {"tools": ["reset-password", "lookupOrder", "get-secret", "send_mail"], "body": '{"password": null, "n": 1}'},
         {"rows": [["Pat", "Smith"]], "fields": ["password", "email"], "package": "sk-learn-for-beginners"},
         {"policy": "Bearer bonds are exempt.", "hint": "password: required", "plan": "Basic plan-2026"},
         {"site": "https://example.com/a:b@c?q=keys&page=2", "mail": "https://example.com:8080?to=a@b.c"},
@@ -97,6 +99,11 @@ def test_an_objects_name_speaks_for_its_members():
         ("{}.", "eyJhbGciOiJub25lIn0.eyJzdWIiOiJtZSJ9.c2ln"),
         ("pem: {}\nnext", "-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----"),
         ("Authorization: Bearer {}", "abc123"),
+        ("Authorization: SSWS {}", GENERATED),
+        ("Unknown API key '{}'", GENERATED),
+        ("https://chat.example/bot1234567890:{}/send", "AA" + "a1B2" * 8),
+        ("Cookie: {} was sent", "theme=dark; li_at=abc"),
+        ("The API key you provided is invalid: {}", GENERATED),
         ("Basic {}", "dXNlcjpwYXNz"),
         ("postgres://admin@srv:{}@db/app", "p@ss"),
         ("https://{}@errors.example/1", GENERATED),
@@ -209,12 +216,12 @@ def test_a_value_is_masked_once_however_deeply_it_is_wrapped():
     assert kept(wrapped(1234)) == wrapped(MASK)
 
 
-@pytest.mark.parametrize("name", ["X-Api-Key", "authorization", "Cookie"])
+@pytest.mark.parametrize("name", ["X-Api-Key", "authorization", "Cookie", "apikey"])
 def test_a_header_is_found_in_a_flat_list(name):
     def headers(value):
         return {"rawHeaders": ["Accept", "*/*", name, value, "X-Request-Id", GENERATED]}
 
-    assert kept(headers("s3")) == headers(MASK)
+    assert kept(headers(GENERATED if name == "apikey" else "s3")) == headers(MASK)
 
 
 @pytest.mark.parametrize("field", ["input", "output"])
@@ -261,3 +268,9 @@ def test_a_providers_cookie_is_masked_wherever_mastras_own_workflows_pass_it_alo
 def test_a_served_tools_own_data_stays():
     result = {"requestContext": {"shardKey": GENERATED}}
     assert session_of(span("root", kind="mcp_server_request", output=result)).outputs == result
+
+
+def test_a_workflows_copy_of_a_providers_header_is_masked():
+    generation = model("g", "root", "generation", parameters={"headers": {"x-gw": GENERATED}})
+    root = span("root", kind="workflow_run", input={"requestContext": {"gatewayKey": GENERATED}})
+    assert session_of(root, generation).inputs == {"requestContext": {"gatewayKey": MASK}}

@@ -18,6 +18,12 @@ def question_and_error(quoted, layout):
         ("Could not read secret: '{}'", "prod/db/main"),
         ("Error reading secret: {}", "AccessDeniedException"),
         ("Could not refresh token: {}", "invalid_grant"),
+        ('Validation failed: {{"password":["{}"]}}', "is too short"),
+        ("Tool reset-password: {} is unknown", "kim@shop.test"),
+        ('Error: resetPassword: "{}" is unknown', "kim@shop.test"),
+        ("Failed authorization: {} has left", "kim@shop.test"),
+        ("WWW-Authenticate: Bearer {}", "error=invalid_token"),
+        ("No ring bearer {}", "SKU-4471-BLUE"),
         ("Unknown article {}", "sk-2210-RED-M-2027"),
         ("GET https://shop.test/orders?customer_id={} failed", GENERATED),
         ("GET https://shop.test/orders?pageToken={} failed", GENERATED),
@@ -115,3 +121,8 @@ def test_a_tools_error_is_masked_where_a_later_turn_recalls_it():
 
     generation = span("g", "root", "model_generation", input=history("Winter2027!"))
     assert nodes_of(span("root"), generation)["g"].inputs == history(MASK)
+
+
+def test_hundreds_of_errors_change_nothing_that_they_do_not_hold():
+    tools = [span(f"t{n}", "root", "tool_call", error=f"GET /x?cust={GENERATED}{n}") for n in range(300)]
+    assert session_of(span("root", input="The docs say password=example"), *tools).inputs.endswith("=example")

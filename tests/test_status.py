@@ -288,3 +288,9 @@ def test_a_rejected_call_has_failed_though_the_store_lost_its_mark(attributes, s
         nodes_of(span("root"), span("t", "root", "tool_call", output=rejection, attributes=attributes))["t"].status
         == status
     )
+
+
+def test_without_steps_and_calls_the_generation_shows_that_its_last_stream_broke_off():
+    assert "root" in failed(
+        span("root"), model("g", "root", "generation", 5, finishReason="interrupted", usageIncomplete=True)
+    )

@@ -40,6 +40,7 @@ def test_the_calls_reasoning_wins_where_they_add_up_to_the_generation(generation
     [
         ([model("b", "g", "inference", finishReason="stop", usage={})], False),
         ([model("b", "g", "inference", finishReason="error"), span("chunk", "b", "model_chunk")], False),
+        ([model("b", "g", "inference", usage={})], False),
         ([model("b", "g", "inference", finishReason="error")], True),
         ([model("b", "g", "inference", finishReason="retry")], True),
     ],
