@@ -35,9 +35,10 @@ shows the whole path of one trace.
     18. Fetch               a query -> each trace, or why it is not delivered
     19. Folders of parts    traces -> files that Kitaru can take
     20. Kitaru's routes     sessions, nodes and evaluations <-> a Kitaru server
-    21. Sync                a selection or files -> what Kitaru lacks of them, written
-    22. The table           sessions -> the lines that `show` prints
-    23. Command line        arguments -> output and an exit status
+    21. Comparison          roots and rows -> how Kitaru stands with each trace
+    22. Sync                a selection or files -> what Kitaru lacks of them, written
+    23. The table           sessions -> the lines that `show` prints
+    24. Command line        arguments -> output and an exit status
 
 Glossary:
 
@@ -50,6 +51,8 @@ Glossary:
     top          A span whose parent is not in the trace. It is a root, or else a stray, which is adopted by a host.
     orphan       A stray that names a parent, and so shows that a span was lost.
     row          A metric, score or piece of feedback, which Mastra keeps beside the spans.
+    wanted       A trace to ask for, with what a listing showed of its root.
+    standing     Which of a trace's roots have a session in Kitaru, and which have none.
     held         In Kitaru or in a folder already.
     verdict      A score, a piece of feedback or a column, which becomes one Kitaru evaluation.
     part         A file of traces that is small enough for one Kitaru task.
@@ -1487,6 +1490,7 @@ class _Tree:
         self.parents: Final = links.parents
         self.children: Final = links.children
         self.marked_resumed: Final = links.marked_resumed
+        self.trace_roots: Final = links.roots  # Its own among them.
         self.reattached: Final = [span for span in self.spans if span in links.reattached] if links.reattached else []
         # A scorer that judges this very trace is no part of the run's work, so all that follows leaves it out.
         scoring = _scorer_spans(self.spans, links.parents, trace_id)
@@ -3197,6 +3201,8 @@ def _session(
         **whose,
         "finish_reason": _last_finish_reason(tree),
         "node_count": len(nodes),
+        "root_span_id": root.id,
+        "root_count": len(tree.trace_roots),
         "question": _question(root.input, nodes[0].get("input_text_selector")),
         "cost_source": usage.cost_source,
         "cost_complete": usage.cost_complete,
@@ -3505,6 +3511,7 @@ def _node_record(node: _Json) -> _Record:
 _SILENCE_SECONDS, _REQUEST_SECONDS = 30, 60
 _RETRY_DELAYS = (0.25, 0.5, 1, 2, 4)  # A request that fails while others succeed gets one more try for each.
 _TRANSIENT_STATUSES = (408, 500, 502, 503, 504, *range(520, 531))  # The last are Cloudflare's.
+_PAUSE_AFTER_REFUSAL = 1
 _PATIENCE_SECONDS = 120  # How long an outage or a rate limit is waited out.
 _FIRST_PATIENCE_SECONDS = 3  # Until the server has answered once, as the address may simply be wrong.
 
@@ -3527,11 +3534,15 @@ class _Transient(Exception):
         self.retry_after = retry_after  # Set, if only to 0, where the server asked its clients to slow down.
 
 
-class _KeptFailing(_Fault):
+class _Hindered(_Fault):
+    """The cause lies in a server or on the way to it, not in the trace."""
+
+
+class _KeptFailing(_Hindered):
     """A request used up its tries while the server answered others."""
 
 
-class _WrongServer(_Fault):
+class _WrongServer(_Hindered):
     """The answer is not the API's. The address may be wrong, or a proxy may answer while the server restarts."""
 
     def __init__(self, answer: str, api: _Api) -> None:
@@ -3539,7 +3550,7 @@ class _WrongServer(_Fault):
         self.answer = answer
 
 
-class _Refused(_Fault):
+class _Refused(_Hindered):
     """The server takes the request for a bad one, or the token may not make it."""
 
     def __init__(self, answer: str) -> None:
@@ -3608,7 +3619,8 @@ class _Http:
         try:
             return _run_until(deadline, lambda: self._exchange(path, body, deadline))
         except (OSError, HTTPException, ValueError, OverflowError) as error:
-            raise _Transient(f"no answer from {self.base} ({_quote(str(error))})") from None
+            cause = getattr(error, "reason", error)
+            raise _Transient(f"no answer from {self.base} ({_quote(str(cause))})") from None
 
     def persist(self, attempt: Callable[[], _T], others_succeed: Callable[[], bool]) -> _T:
         """Repeat `attempt` until it works. Raise `_Fault` if it alone fails, and `_Stop` if an outage lasts."""
@@ -3714,15 +3726,19 @@ class _Client:
         def try_while_up() -> _T:
             try:
                 return self._try(expected, path, body)
-            except _WrongServer as fault:
+            except (_WrongServer, _Refused) as fault:
                 if self.http.confirm(self._is_up):
                     raise
                 raise _Transient(fault.answer) from None
 
         def try_twice() -> _T:
             """A proxy may answer in the server's place for a moment, so such an answer must come again."""
-            with suppress(_WrongServer, _Refused):
+            try:
                 return try_while_up()
+            except _Refused:
+                self.http.wait(_PAUSE_AFTER_REFUSAL)
+            except _WrongServer:
+                pass
             return try_while_up()
 
         return self.http.persist(try_twice, self._is_up)
@@ -3731,7 +3747,7 @@ class _Client:
         """Tell an outage from a fault of one request."""
         try:
             self._try(dict, self._probe, None)
-        except (_Transient, _WrongServer):
+        except (_Transient, _WrongServer, _Refused):
             return False
         except _Fault:
             pass
@@ -3758,8 +3774,8 @@ class _Client:
             return self._or_bad_connection(_WrongServer(answer, self._api))
         if 300 <= status < 400:
             problem = f"{answer}, a redirect that is not followed; set {self._api.url_variable} to the final address"
-            return self._or_bad_connection(_Fault(problem))
-        return _Refused(answer) if status in (400, 403) else _Fault(f"{answer}; see the server's log")
+            return self._or_bad_connection(_Hindered(problem))
+        return _Refused(answer) if status in (400, 403) else _Hindered(f"{answer}; see the server's log")
 
     def _or_bad_connection(self, fault: _Fault) -> Exception:
         """Only once the server has answered does a fault of one request say nothing about the others."""
@@ -3880,6 +3896,7 @@ _NOT_SUPPORTED = r"(?i)does not support|observability.*not (available|support)" 
 _PAGE_SIZE = 100  # The most that Mastra serves.
 _MOST_STALLED_PAGES = 3  # Empty, or the same as the one before.
 _MOST_PAGES = 1000  # Of one instant's spans, or of one trace's rows.
+_ROUTE_FAULT_SECONDS = 60  # How long a route that fails is not asked again.
 _OPTIONAL_ROUTES = (*_ROW_KINDS, "branches")
 _ROUTE_FILTERS: dict[str, _Json] = {  # Every request for the route has these, if not others in their place.
     "metrics": {"name": json.dumps(_TOTAL_METRICS)},
@@ -3898,7 +3915,7 @@ class _NotFound(_Fault):
     """Mastra has no such trace."""
 
 
-class _NoRoute(_Fault):
+class _NoRoute(_Hindered):
     """The server or its store has no such route."""
 
 
@@ -3941,6 +3958,7 @@ class _Mastra(_Client):
         self._has_route = dict.fromkeys(skip, False)
         if "scores" in self._has_route:
             self._has_route[_SPAN_SCORES] = False
+        self._route_faults: dict[str, tuple[str, float]] = {}
         self._route_lock = threading.Lock()
 
     def greet(self) -> None:
@@ -3950,12 +3968,24 @@ class _Mastra(_Client):
     def trace(self, trace_id: str) -> _Json:
         trace = self._get(f"/traces/{quote(trace_id, safe='')}")
         if trace.get("traceId") != trace_id or _wrong_file_kind(trace):
-            raise _Fault("the server answered with something other than this full trace; check the id")
+            raise _Hindered("the server answered with something other than this full trace; check the id")
         return trace
 
     def has_route(self, name: str) -> bool:
         """Tell whether the store has one of the optional routes, and it is not skipped."""
-        return self._learn_route(name, lambda: self._ask_for_nothing(name))
+
+        def ask() -> None:
+            fault, forgotten_at = self._route_faults.get(name, (None, 0))
+            if fault and time.monotonic() < forgotten_at:  # Or each trace would wait for its own tries.
+                raise _KeptFailing(fault)
+            try:
+                self._ask_for_nothing(name)
+            except _KeptFailing as error:
+                fault = f"/{name}: {error}, or do without it: --skip {name}"
+                self._route_faults[name] = fault, time.monotonic() + _ROUTE_FAULT_SECONDS
+                raise _KeptFailing(fault) from None
+
+        return self._learn_route(name, ask)
 
     def rows(self, kind: str, filters: _Json) -> list[_Json]:
         """Return the few metrics, scores or feedback rows that pass these filters."""
@@ -3979,11 +4009,12 @@ class _Mastra(_Client):
         with self._access_to(name):
             while cursor < until:
                 listed, page = self._page_from(name, filters, cursor, until)
-                if page.has_more and (page.total or 0) > most_rows:
-                    raise _TooMany(f"/{name} has {page.total} rows")
                 yield from (each for each in listed if since <= each.time < until)  # Mastra includes both ends.
                 if not page.has_more:
                     return
+                if (page.total or 0) > most_rows or most_rows < _PAGE_SIZE:
+                    raise _TooMany(f"/{name} has too many rows")
+                most_rows -= _PAGE_SIZE - 1  # The last row comes again.
                 if listed[-1].time > cursor:
                     cursor = listed[-1].time
                 else:
@@ -4056,7 +4087,7 @@ class _Mastra(_Client):
         page = self._page(route, key, filters, 0)
         rows, is_whole = self._list_in_full(route, key, filters, _DIRECTIONS) if page.has_more else (page.rows, True)
         if not is_whole:
-            raise _Fault(f"its {key} could not be listed in full; try again later")
+            raise _Hindered(f"its {key} could not be listed in full; try again later")
         return rows
 
     def _list_in_full(
@@ -4105,11 +4136,12 @@ class _Mastra(_Client):
         return _Page(rows, has_more, total if type(total) is int else None)
 
     def _not_paging(self) -> _Fault:
-        return _Fault(f"{self.http.base} does not page like Mastra's lists; check MASTRA_API_URL and any proxy")
+        return _Hindered(f"{self.http.base} does not page like Mastra's lists; check MASTRA_API_URL and any proxy")
 
     def _get(self, path: str) -> _Json:
         answer = self._call(dict, path)
-        self._probe = path
+        if path.startswith("/traces") and "/scores?" not in path:  # An optional route may fail by itself.
+            self._probe = path
         return answer
 
     def _said(self, answer: _Json) -> str:
@@ -4228,7 +4260,8 @@ class _Wanted(NamedTuple):
     # What else a listing showed of the root.
     span_id: str | None = None
     entity_id: str | None = None
-    may_be_part: bool = False  # Of another root's session, as a resumption or a span that is no run.
+    is_run: bool = True
+    is_resumed: bool = False
 
     @property
     def is_listed(self) -> bool:
@@ -4348,7 +4381,8 @@ def _wanted(root: _Json, listed: _Listed) -> _Wanted:
         only_if_root=span_id if listed.is_branch and root.get("parentSpanId") else None,
         span_id=span_id,
         entity_id=_text_or_none(root.get("entityId")),
-        may_be_part=root.get("spanType") not in _RUNS or _at(root, "metadata", "resumed") is True,
+        is_run=root.get("spanType") in _RUNS,
+        is_resumed=_at(root, "metadata", "resumed") is True,
     )
 
 
@@ -4374,8 +4408,10 @@ def _root_rows(filters: _Json, since: datetime, until: datetime, mastra: _Mastra
 
 
 def _may_be_root(branch: _Listed) -> bool:
-    """A run that names its parent's entity is nested."""
-    return not (branch.row and branch.row.get("parentSpanId") and branch.row.get("parentEntityType"))
+    """A run is nested if it names its parent's entity, or judges the trace that it is in."""
+    if not (row := branch.row) or not row.get("parentSpanId"):
+        return True
+    return not row.get("parentEntityType") and _at(row, "metadata", "targetTraceId") != row["traceId"]
 
 
 def _is_side_work(root: _Json) -> bool:
@@ -4440,11 +4476,14 @@ def _rows_by_time(
     mastra: _Mastra, kind: str, since: datetime, until: datetime, filters: _Json | None = None, most: float = math.inf
 ) -> Iterator[tuple[str, _Json]]:
     """Yield the rows that were written in a stretch of time, cut down, each with its trace's id."""
+    ties = []
     for instant, row, _ in mastra.by_time(kind, filters or {}, since, until, most):
         if row is None:
-            raise _Fault(f"more {kind} rows were written at {_iso(instant)} than Mastra lists reliably")
-        if type(row.get("traceId")) is str:
+            ties.append(instant)
+        elif type(row.get("traceId")) is str:
             yield row["traceId"], _cut_row(kind, row)
+    if ties:
+        raise _Hindered(f"more {kind} rows were written at {_iso(ties[0])} than Mastra lists reliably")
 
 
 def _own_rows(mastra: _Mastra, kind: str, trace: _Extent) -> list[_Json]:
@@ -4489,7 +4528,9 @@ class _SharedRows:
         filters = {"traceIds": json.dumps(list(rows), separators=(",", ":"))}
         if len(urlencode(filters)) > _LONGEST_ID_LIST:
             return None
-        for trace_id, row in _rows_by_time(self._mastra, self._kind, since, _LAST_INSTANT, filters):
+        for trace_id, row in _rows_by_time(
+            self._mastra, self._kind, since, _LAST_INSTANT, filters, _ROWS_WORTH_A_REQUEST * len(rows)
+        ):
             if trace_id not in rows:
                 self._takes_ids = False
                 return None
@@ -4519,11 +4560,8 @@ _OPEN_SPAN_SETTLES = 10  # Some finished runs keep an open span for good, so one
 _MOST_FAILURES_IN_A_ROW = 20  # Past this no others arrive, so it is an outage.
 _SETTLING_WAITS = 2  # A trace that is active again after each of these waits is left for a later fetch.
 _ABANDONED_AFTER = timedelta(days=30)
-_BATCH_TRACES, _BATCH_BYTES, _BATCH_SECONDS = (
-    50,
-    16 * _MIB,
-    2,
-)  # How many traces wait to share their rows, and how long.
+# How many traces wait to share the requests for their rows, and how long.
+_BATCH_TRACES, _BATCH_BYTES, _BATCH_SECONDS = 50, 16 * _MIB, 2
 
 
 class _Delivered(NamedTuple):
@@ -4662,6 +4700,7 @@ class _Fetch:
         self._query, self._mastra, self._http = query, mastra, mastra.http
         self._is_known, self._takes_abandoned = is_known, takes_abandoned
         self._shared_rows = {kind: _SharedRows(mastra, kind, query.settle) for kind in _ROW_KINDS}
+        self._root_ids: dict[str, Sequence[str]] = {}  # So that a trace is not fetched again for each nested run.
         by_id = chain(remembered, map(_Wanted, query.trace_ids or ()))
         self._by_id = list(dict.fromkeys(each for each in by_id if not is_known(each)))
 
@@ -4709,12 +4748,12 @@ class _Fetch:
         answered: set[str] = set()  # A trace with several roots may be wanted for each.
         for waits_left in reversed(range(_SETTLING_WAITS + 1)):
             unsettled: list[_Unsettled] = []
-            held_back: list[_Reached] = []  # Progress past an unsettled trace.
+            progress_after: list[_Reached] = []  # It counts only once the unsettled traces have come.
             for event in self._take_all(listing, may_wait=waits_left > 0):
                 if isinstance(event, _Unsettled):
                     unsettled.append(event)
                 elif isinstance(event, _Reached) and unsettled:
-                    held_back = [event]
+                    progress_after = [event]
                 elif isinstance(event, _Reached | _Unlisted):
                     yield event
                 elif event.wanted.trace_id not in answered:
@@ -4725,7 +4764,7 @@ class _Fetch:
             if not unsettled:
                 return
             _wait_to_settle(max(each.due for each in unsettled), self._query, self._mastra)
-            listing = chain([each.wanted for each in unsettled], held_back)
+            listing = chain([each.wanted for each in unsettled], progress_after)
 
     def _take_all(self, listing: _Listing, may_wait: bool) -> Iterator[_Event]:
         """Yield results in the order of the listing, and never far ahead of the consumer."""
@@ -4743,14 +4782,19 @@ class _Fetch:
 
     def _take(self, wanted: _Wanted, may_wait: bool) -> _Event | _WithoutRows:
         """Fetch one trace, in a thread of the pool."""
+        known_roots = self._root_ids.get(wanted.trace_id)
+        if wanted.only_if_root and known_roots is not None and wanted.only_if_root not in known_roots:
+            return _Nested(wanted)
         try:
             asked_at = time.monotonic()
             trace = self._mastra.trace(wanted.trace_id)
             as_of = self._http.now() - timedelta(seconds=time.monotonic() - asked_at)
             trace = trace | {"spans": _mask_spans(_raw_spans(trace))}  # Kitaru keeps an uploaded file as it is.
             progress = _progress(trace)
-            if wanted.only_if_root and wanted.only_if_root not in progress.root_ids:
-                return _Nested(wanted)
+            if wanted.only_if_root:
+                self._root_ids[wanted.trace_id] = progress.root_ids
+                if wanted.only_if_root not in progress.root_ids:
+                    return _Nested(wanted)
             if progress.last_active > as_of + _MOST_AHEAD:
                 raise _Fault(f"it holds a time in the future, {_iso(progress.last_active)}; {_CHECK_CLOCKS}")
             if held_back := self._hold_back(wanted, progress, as_of, may_wait):
@@ -5206,10 +5250,15 @@ _OLDEST_KITARU = (0, 27)
 _PROVIDER = "mastra"
 _MAX_AGENT_NAME = 255
 _KITARU_PAGE_SIZE, _NODES_A_REQUEST, _IDS_A_FILTER = 1000, 500, 100  # The most that Kitaru takes.
+_HASHES_A_FILTER = 50  # More external ids would make an address too long for a proxy.
 
 
-class _Conflict(_Fault):
+class _Conflict(_Hindered):
     """Kitaru has that already: from another run, or from a try whose answer was lost."""
+
+
+class _TooLong(_Hindered):
+    """A proxy refuses a request of this size."""
 
 
 class _Evaluation(NamedTuple):
@@ -5247,12 +5296,15 @@ class _Kitaru(_Client):
     def agent_id(self, name: str) -> str | None:
         return self._agent_ids.get(name)
 
+    def agent_name(self, agent_id: str) -> str | None:
+        return next((name for name, each in self._agent_ids.copy().items() if each == agent_id), None)
+
     def sessions(self, *conditions: _Json) -> Iterator[_Json]:
         """List sessions that came from Mastra, without their payloads. Those of deleted agents are among them."""
         return self._list("/sessions", [_is("imported_from", "eq", _PROVIDER), *conditions])
 
     def sessions_with_ids(self, external_ids: Sequence[str]) -> Iterator[_Json]:
-        for chunk in _chunks(external_ids, _IDS_A_FILTER // 2):  # Or the address would be too long for a proxy.
+        for chunk in _chunks(external_ids, _HASHES_A_FILTER):
             yield from self.sessions(_is("external_id", "in", chunk))
 
     def node_ids(self, session_id: str) -> set[str]:
@@ -5275,10 +5327,19 @@ class _Kitaru(_Client):
 
     def add_nodes(self, session_id: str, nodes: list[_Json]) -> None:
         for chunk in _chunks(_in_order_of_start(nodes), _NODES_A_REQUEST):
-            self._call(list, f"/sessions/{session_id}/nodes", _compact({"nodes": chunk}))
+            self._post_nodes(session_id, chunk)
 
     def add_evaluations(self, session_id: str, evaluations: list[_Json]) -> None:
         self._call(list, f"/sessions/{session_id}/evaluations", _compact({"evaluations": evaluations}))
+
+    def _post_nodes(self, session_id: str, nodes: Sequence[_Json]) -> None:
+        try:
+            self._call(list, f"/sessions/{session_id}/nodes", _compact({"nodes": nodes}))
+        except _TooLong:
+            if len(nodes) == 1:
+                raise
+            for half in _chunks(nodes, math.ceil(len(nodes) / 2)):
+                self._post_nodes(session_id, half)
 
     def _ensure_agent(self, name: str) -> str:
         with self._agent_lock:
@@ -5320,22 +5381,259 @@ class _Kitaru(_Client):
     def _own_fault(self, path: str, status: int, value: Any, answer: str) -> Exception | None:
         if status == 409:
             return _Conflict(f"{answer}; run sync again")
-        if status == 403:
+        if status == 422:
+            return _Fault(f"{answer}; Kitaru cannot store this session")
+        if status == 403 and _at(value, "detail"):  # A firewall's may be about one session.
             return self.http.stop(_BadConnection(f"{answer}; {self._api.if_unauthorised}"))
         if status == 413:
-            return _Fault(f"{answer}; let the proxy before Kitaru take larger requests")
+            return _TooLong(f"{answer}; let the proxy before Kitaru take larger requests")
         if status == 404 and self.http.has_answered and _at(value, "detail"):
-            return _Fault(f"{answer}; if it was deleted just now, run sync again")
+            return _Hindered(f"{answer}; if it was deleted just now, run sync again")
         return None
 
 
-# ---- 21. Sync --------------------------------------------------------------------------------------------------------
-# Sync keeps no state. It lists the roots on one side and the sessions on the other, and fetches only the traces of
-# which a session is missing or may not be whole. It can be stopped at any point, because of the order of its writes:
-# a session, its nodes, and then all its evaluations in one request; and of a trace's sessions, the first one last.
+# ---- 21. Comparison --------------------------------------------------------------------------------------------------
+# What sync can tell from listings alone, without fetching a trace.
 
-_WORKERS_NODE_BATCH = 200  # A session with no more nodes than this has all of them or none.
-_PROOFS_OF_NODES = (*_COLUMN_EVALUATIONS, _NO_VERDICT.name)  # Sync posts these only once all nodes are there.
+_WORKERS_NODE_BATCH = 200  # A worker that is stopped leaves a multiple of this many nodes.
+_AFTER_NODES = (*_COLUMN_EVALUATIONS, _NO_VERDICT.name)  # Sync posts these only once all nodes are there.
+
+_LateRows = list[tuple[str | None, _Verdict]]  # A trace's scores and feedback, each with the span that it is for.
+_Evaluations = dict[str, list[_Evaluation]]  # By session.
+
+
+class _OtherNamespace(InvalidImport):
+    """To go on would count a trace twice."""
+
+    def __init__(self, agent: str, trace_id: str, namespace: str | None) -> None:
+        same = f"--source-namespace {_quote(namespace)}" if namespace else "no --source-namespace"
+        problem = f"the Kitaru agent {agent} holds trace {_quote(trace_id)} under another namespace"
+        super().__init__(f"{problem}, and would count it twice; give {same}, or another agent with --into")
+
+
+class _Held(NamedTuple):
+    """What a listing shows of a session in Kitaru."""
+
+    id: str
+    agent: str
+    external_id: str
+    started: datetime
+    ended: datetime
+    is_finished: bool
+    is_workers: bool
+    has_any_node: bool
+    # The rest is from its metadata.
+    trace_id: str
+    namespace: str | None
+    has_history: bool | None
+    # Format 2 and other importers give none of these.
+    root_id: str | None
+    root_count: int  # Of its trace, when it was imported.
+    node_count: int | None
+    verdicts: Sequence[_Verdict]
+
+    def has_root(self, span_id: str | None, started: datetime | None) -> bool:
+        return self.root_id == span_id if self.root_id else self.started == started
+
+    def has_all_nodes(self, stored: int) -> bool:
+        return stored >= self.node_count if self.node_count else stored % _WORKERS_NODE_BATCH > 0
+
+    def has_all_verdicts(self, evaluations: list[_Evaluation]) -> bool:
+        """Where its metadata does not say which it should have, they came with any column, or with sync's own."""
+        if not self.is_finished:
+            return True
+        if self.verdicts:
+            return not _lacking(self.verdicts, evaluations)
+        return any(each.name in (_AFTER_NODES if is_posted else _COLUMN_EVALUATIONS) for each, is_posted in evaluations)
+
+
+class _Standing(NamedTuple):
+    trace_id: str
+    held: list[_Held]
+    missing: list[_Wanted]
+    is_selected: bool = True  # Otherwise only its rows are.
+
+
+class _Destination(NamedTuple):
+    """Where in Kitaru a session belongs."""
+
+    kitaru: _Kitaru
+    params: _Params
+    into: str | None
+
+    def agent_for(self, entity_id: Any) -> str:
+        return self.into or _agent_name(_text_or_none(entity_id))
+
+    def external_id(self, trace_id: str, span_id: str | None = None) -> str:
+        return _external_id(_storable_text(f"{trace_id}:{span_id}" if span_id else trace_id), self.params.namespace)
+
+    def find(self, external_ids: Sequence[str], filters: _Json) -> Iterator[_Held]:
+        """Yield the sessions with these ids that are where they belong, if their trace may pass the filters."""
+        for session in self.kitaru.sessions_with_ids(external_ids):
+            if agent := self.kitaru.agent_name(session["agent_id"]):
+                # Another importer does not say whose run it was.
+                mastra = {"entity_id": agent} | (_at(session, "metadata", "mastra") or {})
+                held = _held(session, agent)
+                if agent == self.agent_for(mastra["entity_id"]) and (held.root_count > 1 or _passes(mastra, filters)):
+                    yield held
+
+
+def _held(session: _Json, agent: str) -> _Held:
+    mastra = _at(session, "metadata", "mastra")
+    node_count, is_finished = _at(mastra, "node_count"), session["status"] != _IN_PROGRESS
+    return _Held(
+        id=session["id"],
+        agent=agent,
+        external_id=session["external_id"],
+        started=_zoned_time(session["started_at"]) or _FIRST_INSTANT,
+        ended=(is_finished and _zoned_time(session["ended_at"])) or _LAST_INSTANT,
+        is_finished=is_finished,
+        is_workers=bool(session.get("import_id")),
+        has_any_node=session["tokens"] is not None,  # Kitaru adds them up, if only to 0, as nodes arrive.
+        trace_id=_at(mastra, "trace_id") or session["external_id"],
+        namespace=_at(mastra, "source_namespace"),
+        has_history=_at(mastra, "replay", "history_only_declared"),
+        root_id=_at(mastra, "root_span_id"),
+        root_count=_at(mastra, "root_count") or 1,
+        node_count=node_count,
+        verdicts=_verdicts(mastra) if node_count else (),
+    )
+
+
+def _passes(mastra: _Json, filters: _Json) -> bool:
+    """Tell whether a session's `metadata.mastra` shows that its root passes a query's filters."""
+    for row in _FILTERS.values():
+        wanted, own = filters.get(row.field), mastra.get(row.metadata_key)
+        if wanted and not (all(tag in (own or ()) for tag in json.loads(wanted)) if row.is_list else own == wanted):
+            return False
+    return True
+
+
+def _compare(roots: list[_Wanted], destination: _Destination) -> list[_Standing]:
+    by_agent, by_trace = defaultdict(list), defaultdict(list)
+    for root in roots:
+        by_agent[destination.agent_for(root.entity_id)].append(root)
+        by_trace[root.trace_id].append(root)
+    sessions = {}
+    for agent, its_roots in by_agent.items():
+        sessions[agent] = _sessions_around(agent, its_roots, destination)
+        for trace_id in _held_elsewhere(its_roots, sessions[agent], destination):
+            by_trace.pop(trace_id, None)
+    return [_standing(trace_id, its_roots, sessions, destination) for trace_id, its_roots in by_trace.items()]
+
+
+def _sessions_around(agent: str, roots: list[_Wanted], destination: _Destination) -> dict[str, _Held]:
+    """Return an agent's sessions from the time of these roots, by external id."""
+    agent_id, starts = destination.kitaru.agent_id(agent), [root.started for root in roots if root.started]
+    if not agent_id or not starts:
+        return {}
+    bounds = _is("started_at", "ge", min(starts)), _is("started_at", "le", max(starts))
+    sessions = destination.kitaru.sessions(_is("agent_id", "eq", agent_id), *bounds)
+    return {session["external_id"]: _held(session, agent) for session in sessions}
+
+
+def _held_elsewhere(roots: list[_Wanted], sessions: dict[str, _Held], destination: _Destination) -> set[str]:
+    """Return the traces to leave alone, as they are held under another namespace. If only such are held, it is wrong.
+
+    An agent that holds some under each could otherwise never be synced again.
+    """
+    runs = {(root.trace_id, root.started) for root in roots}
+    selected = [held for held in sessions.values() if (held.trace_id, held.started) in runs]
+    own = {held.trace_id for held in selected if held.namespace == destination.params.namespace}
+    if selected and not own:
+        raise _OtherNamespace(selected[0].agent, selected[0].trace_id, selected[0].namespace)
+    return {held.trace_id for held in selected} - own
+
+
+def _standing(
+    trace_id: str, roots: list[_Wanted], sessions: dict[str, dict[str, _Held]], destination: _Destination
+) -> _Standing:
+    parentless_runs = [root for root in roots if root.is_run and not root.only_if_root]
+    held: list[_Held] = []
+    unmatched = []
+    for root in parentless_runs or roots:  # Beside such a run, no other span is a root.
+        in_agent = sessions[destination.agent_for(root.entity_id)]
+        first = in_agent.get(destination.external_id(trace_id))
+        if further := in_agent.get(destination.external_id(trace_id, root.span_id)):
+            held.append(further)
+        elif first and first.has_root(root.span_id, root.started) and first not in held:
+            held.append(first)
+        else:
+            unmatched.append(root)
+    return _Standing(trace_id, held, [root for root in unmatched if not _is_part_of(root, held)])
+
+
+def _is_part_of(root: _Wanted, held: list[_Held]) -> bool:
+    """Tell whether a listed span that need not be a root began while a held session of its trace went on."""
+    if not root.started or (root.is_run and not root.is_resumed and not root.only_if_root):
+        return False
+    return any(session.started <= root.started <= session.ended for session in held)
+
+
+def _outside_selection(
+    trace_ids: Iterable[str], standings: list[_Standing], filters: _Json, destination: _Destination
+) -> list[_Standing]:
+    """Find the sessions of the traces that have rows in the window, but began before it."""
+    sought = {destination.external_id(trace_id): trace_id for trace_id in trace_ids}
+    for standing in standings:
+        if standing.held or any(not root.only_if_root for root in standing.missing):
+            sought.pop(destination.external_id(standing.trace_id), None)
+    found = destination.find(list(sought), filters)
+    return [_Standing(sought[held.external_id], [held], [], is_selected=False) for held in found]
+
+
+def _is_whole(held: _Held, evaluations: list[_Evaluation], kitaru: _Kitaru) -> bool:
+    """Tell whether a session is known to have all its nodes and evaluations. Counting nodes is the last resort."""
+    if not held.has_all_verdicts(evaluations):
+        return False
+    if any(is_posted and verdict.name in _AFTER_NODES for verdict, is_posted in evaluations):
+        return True
+    if not held.has_any_node:
+        return False
+    if held.is_workers and held.node_count and held.node_count <= _WORKERS_NODE_BATCH:
+        return True
+    return held.has_all_nodes(len(kitaru.node_ids(held.id)))
+
+
+def _lacking(verdicts: Iterable[_Verdict], evaluations: list[_Evaluation]) -> list[_Verdict]:
+    """Return the verdicts that no evaluation has, under their name or that name with a number."""
+    known = {verdict for verdict, _ in evaluations}
+    known |= {verdict._replace(name=re.sub(r"\.\d+$", "", verdict.name)) for verdict in known}
+    return [verdict for verdict in verdicts if verdict not in known]
+
+
+def _late_rows(trace_id: str, rows: dict[str, list[Any]]) -> _LateRows:
+    """Read scores and feedback just as a session would."""
+    _, scores, feedback, _ = _read_rows(_CleanTrace(trace_id, [], [], rows, []), spans=())
+    verdicts = _judgements([*map(_score, scores)], [*map(_feedback, feedback)])
+    return [(_text_or_none(row.get("spanId")), each) for row, each in zip(scores + feedback, verdicts, strict=True)]
+
+
+def _new_verdicts(
+    standing: _Standing, rows: _LateRows, evaluations: _Evaluations, destination: _Destination
+) -> dict[str, list[_Verdict]] | None:
+    """Return the verdicts that each session lacks, or None if only the trace can tell which session one is for."""
+    finished = [held for held in standing.held if held.is_finished]
+    lacking = {held.id: set(_lacking((verdict for _, verdict in rows), evaluations[held.id])) for held in finished}
+    if not any(lacking.values()):
+        return {}
+    holders = {span_id: held.id for held in standing.held for span_id in destination.kitaru.node_ids(held.id)}
+    first = next((held.id for held in finished if held.external_id == destination.external_id(standing.trace_id)), "")
+    new = defaultdict(list)
+    for span_id, verdict in rows:
+        session_id = holders.get(span_id or "", first)
+        if verdict in lacking.get(session_id, ()):
+            if span_id and span_id not in holders:
+                return None
+            new[session_id].append(verdict)
+    return new
+
+
+# ---- 22. Sync --------------------------------------------------------------------------------------------------------
+# Sync keeps no state. It compares, and takes only the traces of which a session is missing or may not be whole. It can
+# be stopped at any point: a session says how many nodes it has and how many sessions its trace has, and its
+# evaluations are written last, in one request.
+
 _TRIES_AFTER_CONFLICTS = 5
 
 
@@ -5349,110 +5647,64 @@ class _Count(NamedTuple):
 
 class _Problem(NamedTuple):
     error: str
-    started: datetime | None = None  # Known if the fault lies in one listed trace itself.
+    bad_trace_started: datetime | None = None  # Known if the fault lies in a listed trace itself.
+
+
+class _Filed(NamedTuple):
+    """What a listing would show of a trace that is in a file."""
+
+    file: str
+    copies: list[_Item]
+    roots: list[_Wanted]
+    rows: _LateRows
+    last_active: datetime = _FIRST_INSTANT
+    waiting: _Waiting | None = None
 
 
 _News = _Count | _Problem
-_LateRows = dict[str, list[tuple[str | None, _Verdict]]]  # By trace: each score or feedback, with the span it is for.
-
-
-class _Held(NamedTuple):
-    """What a listing shows of a session in Kitaru."""
-
-    id: str
-    agent_id: str
-    external_id: str
-    started: datetime
-    ended: datetime
-    is_finished: bool
-    has_history: bool | None
-    has_any_node: bool
-    node_count: int | None  # With `verdicts`, as its metadata has them. Format 2 and other importers give neither.
-    verdicts: Sequence[_Verdict]
-
-
-class _Standing(NamedTuple):
-    """How Kitaru stands with one trace."""
-
-    trace_id: str
-    held: list[tuple[str, _Held]]  # Each with its agent's name.
-    missing: list[_Wanted]
-    is_selected: bool = True  # Otherwise only its rows are.
 
 
 def _problem(fault: _Fault, wanted: _Wanted) -> _Problem:
-    lies_in_server = isinstance(fault, _KeptFailing | _WrongServer | _Conflict)
-    return _Problem(fault.about(wanted.trace_id), None if lies_in_server else wanted.started)
+    return _Problem(fault.about(wanted.trace_id), None if isinstance(fault, _Hindered) else wanted.started)
 
 
-def _held(session: _Json) -> _Held:
-    mastra = _at(session, "metadata", "mastra")
-    node_count, is_finished = _at(mastra, "node_count"), session["status"] != _IN_PROGRESS
-    return _Held(
-        id=session["id"],
-        agent_id=session["agent_id"],
-        external_id=session["external_id"],
-        started=_zoned_time(session["started_at"]) or _FIRST_INSTANT,
-        ended=(is_finished and _zoned_time(session["ended_at"])) or _LAST_INSTANT,
-        is_finished=is_finished,
-        has_history=_at(mastra, "replay", "history_only_declared"),
-        has_any_node=session["tokens"] is not None,  # Kitaru adds them up, if only to 0, as nodes arrive.
-        node_count=node_count,
-        verdicts=_verdicts(mastra) if node_count else (),
-    )
+def _past_conflicts(attempt: Callable[[bool], _T]) -> _T:
+    """Repeat an attempt that met what Kitaru already has, and tell it so, so that it looks first."""
+    for tries in range(_TRIES_AFTER_CONFLICTS):
+        with suppress(_Conflict):
+            return attempt(tries > 0)
+    return attempt(True)
 
 
-def _lacking(verdicts: Iterable[_Verdict], evaluations: list[_Evaluation]) -> list[_Verdict]:
-    """Return the verdicts that no evaluation has, under their name or that name with a number."""
-    known = {verdict for verdict, _ in evaluations}
-    known |= {verdict._replace(name=re.sub(r"\.\d+$", "", verdict.name)) for verdict in known}
-    return [verdict for verdict in verdicts if verdict not in known]
-
-
-def _late_rows(trace_id: str, rows: dict[str, list[Any]]) -> list[tuple[str | None, _Verdict]]:
-    """Read scores and feedback just as a session would."""
-    _, scores, feedback, _ = _read_rows(_CleanTrace(trace_id, [], [], rows, []), spans=())
-    verdicts = _judgements([*map(_score, scores)], [*map(_feedback, feedback)])
-    return [(_text_or_none(row.get("spanId")), each) for row, each in zip(scores + feedback, verdicts, strict=True)]
+def _same_run(held: _Held, sessions: list[_Json]) -> int | None:
+    """Return the index of the session that a held one stands for: by its root, else the nearest that overlaps it."""
+    distances = {}
+    for index, session in enumerate(sessions):
+        if session["nodes"][0]["external_id"] == held.root_id:
+            return index
+        if session["started_at"] <= held.ended and held.started <= (session["ended_at"] or _LAST_INSTANT):
+            distances[index] = abs(session["started_at"] - held.started)
+    return min(distances, key=distances.__getitem__, default=None)
 
 
 class _Writer:
     """Makes the sessions of one trace whole in Kitaru, whatever is there of them."""
 
-    def __init__(self, kitaru: _Kitaru, params: _Params, into: str | None) -> None:
-        self._kitaru, self._params, self._into = kitaru, params, into
+    def __init__(self, destination: _Destination) -> None:
+        self._destination, self._kitaru = destination, destination.kitaru
 
-    def agent_for(self, entity_id: str | None) -> str:
-        return self._into or _agent_name(entity_id)
-
-    def external_id(self, trace_id: str, span_id: str | None = None) -> str:
-        return _external_id(_storable_text(f"{trace_id}:{span_id}" if span_id else trace_id), self._params.namespace)
-
-    def find(self, external_ids: Sequence[str]) -> Iterator[tuple[str, _Json]]:
-        """Yield the sessions with these ids that are in the agent where they belong, each with its name."""
-        for session in self._kitaru.sessions_with_ids(external_ids):
-            agent = self.agent_for(_text_or_none(_at(session, "metadata", "mastra", "entity_id")))
-            if session["agent_id"] == self._kitaru.agent_id(agent):
-                yield agent, session
-
-    def count_held(self, agent: str, held: _Held) -> list[_Count]:
-        has_other_mode = held.has_history is not None and held.has_history != self._params.history_only
-        return [_Count(agent, "held"), _Count(agent, "other_mode", has_other_mode)]
-
-    def write(self, delivered: _Delivered) -> list[_News]:
+    def write(self, delivered: _Delivered, seems_new: bool) -> Sequence[_News]:
         wanted = delivered.wanted
         try:
-            items = list(_convert(delivered.payload, self._params))
+            items = list(_convert(delivered.payload, self._destination.params))
         except InvalidImport as error:
             return [_problem(_Fault(error), wanted)]
         if failures := [item for item in items if isinstance(item, _Failure)]:
             return [_Problem(failure.error, wanted.started) for failure in failures]
         sessions = [item.fields for item in items if isinstance(item, _Session)]
-        seems_new = wanted.span_id is not None and len(sessions) == 1  # It is wanted for a root that is missing.
+        must_look = not seems_new or len(sessions) > 1
         try:
-            return [
-                *_past_conflicts(lambda is_again: self._write(wanted.trace_id, sessions, seems_new and not is_again))
-            ]
+            return _past_conflicts(lambda is_again: self._write(wanted.trace_id, sessions, must_look or is_again))
         except _Fault as fault:
             return [_problem(fault, wanted)]
 
@@ -5467,37 +5719,27 @@ class _Writer:
 
         return _past_conflicts(add)
 
-    def _write(self, trace_id: str, sessions: list[_Json], seems_new: bool) -> list[_Count]:
-        agents = [self.agent_for(session["metadata"]["mastra"]["entity_id"]) for session in sessions]
-        ids = [sessions[0]["external_id"]]
-        held: dict[tuple[str | None, str], _Held] = {}
-        if not seems_new:
-            ids, held = self._find_held(trace_id, sessions, agents)
+    def _write(self, trace_id: str, sessions: list[_Json], must_look: bool) -> list[_Count]:
+        agents = [self._destination.agent_for(session["metadata"]["mastra"]["entity_id"]) for session in sessions]
+        plain_id = self._destination.external_id(trace_id)
+        ids = [self._destination.external_id(trace_id, session["nodes"][0]["external_id"]) for session in sessions]
+        held = self._find([plain_id, *ids], agents) if must_look else {}
+        # The earliest root has the plain id, unless another was stored sooner and came to Kitaru under it.
+        owners = {_same_run(each, sessions) for each in held.values() if each.external_id == plain_id} or {0}
         counts = []
-        for session, agent, external_id in reversed(list(zip(sessions, agents, ids, strict=True))):
-            if found := held.get((self._kitaru.agent_id(agent), external_id)):
-                counts += self._complete(found, session, agent)
+        for index, (session, agent, own_id) in enumerate(zip(sessions, agents, ids, strict=True)):
+            external_id = plain_id if index in owners and (agent, own_id) not in held else own_id
+            if (agent, external_id) in held:
+                counts += self._complete(held[agent, external_id], session)
             else:
                 counts.append(self._create(session | {"external_id": external_id}, agent))
         return counts
 
-    def _find_held(
-        self, trace_id: str, sessions: list[_Json], agents: list[str]
-    ) -> tuple[list[str], dict[tuple[str | None, str], _Held]]:
-        """Return each session's id, and those that Kitaru has by agent and id.
-
-        The earliest root has the trace's id, unless another was stored sooner and came to Kitaru under it.
-        """
-        plain = self.external_id(trace_id)
-        ids = [self.external_id(trace_id, session["nodes"][0]["external_id"]) for session in sessions]
-        agent_ids = set(map(self._kitaru.agent_id, agents))
-        found = [_held(each) for each in self._kitaru.sessions_with_ids([plain, *ids]) if each["agent_id"] in agent_ids]
-        owner: int | None = 0
-        if holder := next((held for held in found if held.external_id == plain), None):
-            owner = _same_run(holder, sessions)
-        if owner is not None and ids[owner] not in (held.external_id for held in found):
-            ids[owner] = plain
-        return ids, {(held.agent_id, held.external_id): held for held in found}
+    def _find(self, external_ids: list[str], agents: list[str]) -> dict[tuple[str, str], _Held]:
+        names = {self._kitaru.agent_id(agent): agent for agent in agents}
+        found = (each for each in self._kitaru.sessions_with_ids(external_ids) if each["agent_id"] in names)
+        sessions = (_held(each, names[each["agent_id"]]) for each in found)
+        return {(held.agent, held.external_id): held for held in sessions}
 
     def _create(self, session: _Json, agent: str) -> _Count:
         session_id = self._kitaru.add_session(agent, session)
@@ -5506,11 +5748,11 @@ class _Writer:
             self.add_lacking(session_id, _verdicts(session["metadata"]["mastra"]), known=[])
         return _Count(agent, "new")
 
-    def _complete(self, held: _Held, session: _Json, agent: str) -> list[_Count]:
+    def _complete(self, held: _Held, session: _Json) -> list[_Count]:
         """A whole session keeps its values, even if its trace has grown since."""
         stored = self._kitaru.node_ids(held.id)
-        lacks_nodes = len(stored) < (held.node_count or math.inf)
-        needs_repair = lacks_nodes and not stored.issuperset(node["external_id"] for node in session["nodes"])
+        may_lack_nodes = not held.has_all_nodes(len(stored)) or (held.is_finished and not held.node_count)
+        needs_repair = may_lack_nodes and not stored.issuperset(node["external_id"] for node in session["nodes"])
         if needs_repair:  # All again, since another import may have put a token count on another node.
             self._kitaru.add_nodes(held.id, session["nodes"])
         added, mastra = 0, session["metadata"]["mastra"]
@@ -5520,34 +5762,23 @@ class _Writer:
             verdicts += [each for each in _judgements(mastra["scores"], mastra["feedback"]) if each not in known]
             added = self.add_lacking(held.id, verdicts, known=None)
         if needs_repair:
-            return [_Count(agent, "repaired")]
-        return [*self.count_held(agent, held), _Count(agent, "late", added)]
+            return [_Count(held.agent, "repaired")]
+        return [*_count_held([held], self._destination.params), _Count(held.agent, "late", added)]
 
 
-def _past_conflicts(attempt: Callable[[bool], _T]) -> _T:
-    """Repeat an attempt that met what Kitaru already has, and tell it so, so that it looks first."""
-    for tries in range(_TRIES_AFTER_CONFLICTS):
-        with suppress(_Conflict):
-            return attempt(tries > 0)
-    return attempt(True)
-
-
-def _same_run(held: _Held, sessions: list[_Json]) -> int | None:
-    """Return the index of the session that a held one stands for: the nearest in start of those that overlap it."""
-    distances = {
-        index: abs(session["started_at"] - held.started)
-        for index, session in enumerate(sessions)
-        if session["started_at"] <= held.ended and held.started <= (session["ended_at"] or _LAST_INSTANT)
-    }
-    return min(distances, key=distances.__getitem__, default=None)
+def _count_held(sessions: Iterable[_Held], params: _Params) -> Iterator[_Count]:
+    for held in sessions:
+        yield _Count(held.agent, "held")
+        if held.has_history is not None and held.has_history != params.history_only:
+            yield _Count(held.agent, "other_mode")
 
 
 class _Sync:
-    """Compares a selection with Kitaru, and writes what is lacking there."""
+    """Brings Kitaru into step with a window, some trace ids or some files."""
 
-    def __init__(self, kitaru: _Kitaru, params: _Params, into: str | None, concurrency: int, is_dry: bool) -> None:
-        self._kitaru, self._namespace, self._concurrency, self._is_dry = kitaru, params.namespace, concurrency, is_dry
-        self._writer = _Writer(kitaru, params, into)
+    def __init__(self, destination: _Destination, concurrency: int, is_dry: bool) -> None:
+        self._destination, self._kitaru, self._writer = destination, destination.kitaru, _Writer(destination)
+        self._concurrency, self._is_dry = concurrency, is_dry
 
     def of_window(self, query: _Query, mastra: _Mastra) -> Iterator[_News]:
         window = _open_window(query, mastra)
@@ -5559,222 +5790,126 @@ class _Sync:
                 yield _Problem(listed.error)
         if not roots:
             _check_entity(query.filters, mastra)
-        standings = self._compare(list(roots.values()))
-        if self._is_dry:
-            yield from self._count(standings)
-            return
-        rows = yield from _rows_in_window(window, query, mastra)
-        standings += self._outside_selection(rows, standings, query.filters)
-        wanted = yield from self._review(standings, rows)
-        by_id = query._replace(since=None, until=None)
-        yield from self._write_all(_Fetch(by_id, mastra, remembered=wanted, takes_abandoned=True).outcomes())
+        standings = _compare(list(roots.values()), self._destination)
+        rows = {} if self._is_dry else (yield from _rows_in_window(window, query, mastra))
+        standings += _outside_selection(rows, standings, query.filters, self._destination)
+
+        def take(wanted: list[_Wanted]) -> Iterator[_Outcome]:
+            without_window = query._replace(since=None, until=None)
+            return _Fetch(without_window, mastra, remembered=wanted, takes_abandoned=True).outcomes()
+
+        yield from self._reconcile(standings, rows, take)
 
     def of_ids(self, query: _Query, mastra: _Mastra) -> Iterator[_News]:
-        if self._is_dry:  # Only a trace itself could say which agent it belongs to.
-            ids = [self._writer.external_id(trace_id) for trace_id in dict.fromkeys(query.trace_ids or ())]
-            held = [_Count(agent, "held") for agent, _ in self._writer.find(ids)]
-            yield from held
+        """Only a trace itself says which agent it belongs to, so each is fetched first."""
+        if self._is_dry:
+            ids = [self._destination.external_id(trace_id) for trace_id in dict.fromkeys(query.trace_ids or ())]
+            held = list(self._destination.find(ids, filters={}))
+            yield from _count_held(held, self._destination.params)
             if len(held) < len(ids):
-                yield _Count(self._writer.agent_for("unknown"), "missing", len(ids) - len(held))
+                yield _Count(self._destination.agent_for("unknown"), "missing", len(ids) - len(held))
             return
+        payloads = {}
         for outcome in _Fetch(query, mastra, takes_abandoned=True).outcomes():
             if isinstance(outcome, _Delivered):
-                yield from self.of_payload(outcome.payload, mastra.http.now())
+                payloads[outcome.wanted.trace_id] = outcome.payload
             else:
                 yield from self._undelivered(outcome)
+        yield from self.of_files(payloads, payloads.__getitem__, mastra.http.now())
 
-    def of_payload(self, data: bytes, now: datetime) -> Iterator[_News]:
-        """Each trace is read twice, so that all are compared before one is written and few are held at once."""
-        payload = _Payload(data)
-        index = _index(payload)
-        yield from (_Problem(failure.error) for failure in index.failures)
-        filed = {trace_id: _look_at(trace_id, payload, copies, now) for trace_id, copies in index.copies.items()}
-        standings = self._compare([root for trace in filed.values() for root in trace.roots])
-        if self._is_dry:
-            yield from self._count(standings)
-            return
-        wanted = yield from self._review(standings, {trace_id: trace.rows for trace_id, trace in filed.items()})
-        yield from self._write_all(
-            filed[each.trace_id].waiting or _Delivered(each, _lines_of(payload, index.copies[each.trace_id]))
-            for each in wanted
-        )
-
-    def _compare(self, roots: list[_Wanted]) -> list[_Standing]:
-        sessions = self._sessions_around(roots)
-        by_trace = defaultdict(list)
-        for root in roots:
-            by_trace[root.trace_id].append(root)
-        return [self._standing(trace_id, its_roots, sessions) for trace_id, its_roots in by_trace.items()]
-
-    def _sessions_around(self, roots: list[_Wanted]) -> dict[tuple[str, str], _Held]:
-        """List what each root's agent holds of that time, by agent and id. Stop if a root is there under another id."""
-        starts: dict[str, set[tuple[datetime, str]]] = defaultdict(set)
-        for root in roots:
-            if root.started:
-                starts[self._writer.agent_for(root.entity_id)].add((root.started, root.trace_id))
-        sessions = {}
-        for agent, runs in starts.items():
-            if not (agent_id := self._kitaru.agent_id(agent)):
+    def of_files(self, names: Iterable[str], read: Callable[[str], bytes], now: datetime) -> Iterator[_News]:
+        """Each file is read twice, so that all are compared before any is written and one is held at a time."""
+        filed: dict[str, _Filed] = {}
+        for name in names:
+            try:
+                payload = _Payload(read(name))
+                index = _index(payload)
+            except InvalidImport as error:
+                yield _Problem(f"{name}: {error}")
                 continue
-            bounds = _is("started_at", "ge", min(runs)[0]), _is("started_at", "le", max(runs)[0])
-            elsewhere = {}  # The namespaces of those runs that are held under another.
-            for session in self._kitaru.sessions(_is("agent_id", "eq", agent_id), *bounds):
-                held, mastra = _held(session), _at(session, "metadata", "mastra")
-                trace_id, namespace = _at(mastra, "trace_id") or held.external_id, _at(mastra, "source_namespace")
-                if namespace != self._namespace and (held.started, trace_id) in runs:
-                    elsewhere[trace_id] = namespace
-                sessions[agent, held.external_id] = held
-            for trace_id, namespace in elsewhere.items():
-                if (agent, self._writer.external_id(trace_id)) not in sessions:
-                    raise _OtherNamespace(agent, trace_id, namespace)
-        return sessions
+            yield from (_Problem(f"{name}: {failure.error}") for failure in index.failures)
+            for trace_id, copies in index.copies.items():
+                trace = _look_at(trace_id, name, payload, copies, now)
+                earlier = filed.get(trace_id)
+                if not earlier or (earlier.last_active, len(earlier.rows)) < (trace.last_active, len(trace.rows)):
+                    filed.pop(trace_id, None)  # So that the traces of one file stay together.
+                    filed[trace_id] = trace
+        standings = _compare([root for trace in filed.values() for root in trace.roots], self._destination)
 
-    def _standing(self, trace_id: str, roots: list[_Wanted], sessions: dict[tuple[str, str], _Held]) -> _Standing:
-        if any(not root.only_if_root and not root.may_be_part for root in roots):
-            roots = [root for root in roots if not root.only_if_root]  # Beside a parentless run, they are nested.
-        held: list[tuple[str, _Held]] = []
-        unmatched, plain_id = [], self._writer.external_id(trace_id)
-        for root in roots:
-            agent = self._writer.agent_for(root.entity_id)
-            first = sessions.get((agent, plain_id))
-            if further := sessions.get((agent, self._writer.external_id(trace_id, root.span_id))):
-                held.append((agent, further))
-            elif first and first.started == root.started and (agent, first) not in held:
-                held.append((agent, first))
-            else:
-                unmatched.append(root)
-        return _Standing(trace_id, held, [root for root in unmatched if not _is_part_of(root, held)])
+        def take(wanted: list[_Wanted]) -> Iterator[_Outcome]:
+            for name, in_file in groupby(wanted, key=lambda each: filed[each.trace_id].file):
+                payload = _Payload(read(name))
+                for each in in_file:
+                    trace = filed[each.trace_id]
+                    yield trace.waiting or _Delivered(each, _lines_of(payload, trace.copies))
 
-    def _count(self, standings: list[_Standing]) -> Iterator[_Count]:
-        for _, held, missing, _ in standings:
-            for agent, session in held:
-                yield from self._writer.count_held(agent, session)
-            sure = [root for root in missing if not root.only_if_root]
-            for root in sure if held else sure or missing[:1]:
-                yield _Count(self._writer.agent_for(root.entity_id), "missing")
+        yield from self._reconcile(standings, {trace_id: trace.rows for trace_id, trace in filed.items()}, take)
 
-    def _outside_selection(self, rows: _LateRows, standings: list[_Standing], filters: _Json) -> list[_Standing]:
-        """Find the sessions of the traces that have rows in the window, but began before it."""
-        trace_ids = {self._writer.external_id(trace_id): trace_id for trace_id in rows}
-        for standing in standings:
-            for _, held in standing.held:
-                trace_ids.pop(held.external_id, None)
-            if any(not root.only_if_root for root in standing.missing):  # It is fetched, with its rows.
-                trace_ids.pop(self._writer.external_id(standing.trace_id), None)
-        return [
-            _Standing(trace_ids[session["external_id"]], [(agent, _held(session))], [], is_selected=False)
-            for agent, session in self._writer.find(list(trace_ids))
-            if _passes(_at(session, "metadata", "mastra"), filters)
-        ]
-
-    def _review(self, standings: list[_Standing], rows: _LateRows) -> Generator[_News, None, list[_Wanted]]:
-        """Give whole sessions their late rows, and return the traces that are needed for all else."""
+    def _reconcile(
+        self,
+        standings: list[_Standing],
+        rows: dict[str, _LateRows],
+        take: Callable[[list[_Wanted]], Iterator[_Outcome]],
+    ) -> Iterator[_News]:
+        """Give whole sessions their late rows, and take and write the traces that are needed for all else."""
+        if self._is_dry:
+            yield from chain.from_iterable(map(self._count, standings))
+            return
 
         def review(chunk: Sequence[_Standing]) -> list[_News | _Wanted]:
-            session_ids = [held.id for standing in chunk if not standing.missing for _, held in standing.held]
-            evaluations = self._kitaru.evaluations(session_ids)
-            return [result for each in chunk for result in self._review_trace(each, rows, evaluations)]
+            evaluations = self._kitaru.evaluations([held.id for standing in chunk for held in standing.held])
+            return [news for each in chunk for news in self._review(each, rows.get(each.trace_id, []), evaluations)]
 
         wanted = []
-        for results in _in_threads(review, _chunks(standings, _IDS_A_FILTER), self._concurrency):
-            wanted += [result for result in results if isinstance(result, _Wanted)]
-            yield from (result for result in results if not isinstance(result, _Wanted))
-        return wanted
+        for news in chain.from_iterable(_in_threads(review, _chunks(standings, _IDS_A_FILTER), self._concurrency)):
+            if isinstance(news, _Wanted):
+                wanted.append(news)
+            else:
+                yield news
+        partly_held = {standing.trace_id for standing in standings if standing.held}
 
-    def _review_trace(
-        self, standing: _Standing, rows: _LateRows, evaluations: dict[str, list[_Evaluation]]
-    ) -> Sequence[_News | _Wanted]:
+        def write(outcome: _Outcome) -> Sequence[_News]:
+            if not isinstance(outcome, _Delivered):
+                return self._undelivered(outcome)
+            return self._writer.write(outcome, seems_new=outcome.wanted.trace_id not in partly_held)
+
+        yield from chain.from_iterable(_in_threads(write, take(wanted), self._concurrency))
+
+    def _count(self, standing: _Standing) -> Iterator[_Count]:
+        yield from _count_held(standing.held, self._destination.params)
+        missing = [root for root in standing.missing if not root.only_if_root]
+        if not missing and not standing.held:  # One of the runs that `/branches` shows may be a root.
+            missing = standing.missing[:1]
+        yield from (_Count(self._destination.agent_for(root.entity_id), "missing") for root in missing)
+
+    def _review(self, standing: _Standing, rows: _LateRows, evaluations: _Evaluations) -> Sequence[_News | _Wanted]:
         trace_id, sessions, missing, is_selected = standing
         if not sessions:
             return [root for root in missing if not root.only_if_root][:1] or missing
-        whole_trace = _Wanted(trace_id, sessions[0][1].started)
+        whole_trace = _Wanted(trace_id, sessions[0].started)
         try:
-            if missing or (is_selected and not all(self._is_whole(held, evaluations[held.id]) for _, held in sessions)):
+            are_all = all(held.root_count <= len(sessions) for held in sessions)
+            are_whole = not is_selected or all(_is_whole(held, evaluations[held.id], self._kitaru) for held in sessions)
+            new = _new_verdicts(standing, rows, evaluations, self._destination) if are_all and are_whole else None
+            if new is None:
                 return [whole_trace]
-            late = self._share_out(standing, rows.get(trace_id, []), evaluations)
-            if late is None:
-                return [whole_trace]
-            counts = []
-            for agent, held in sessions:
-                counts += self._writer.count_held(agent, held) if is_selected else []
-                if verdicts := late.get(held.id):
-                    counts.append(
-                        _Count(agent, "late", self._writer.add_lacking(held.id, verdicts, evaluations[held.id]))
-                    )
-            return counts
+            counts = [
+                _Count(held.agent, "late", self._writer.add_lacking(held.id, new[held.id], evaluations[held.id]))
+                for held in sessions
+                if held.id in new
+            ]
         except _Fault as fault:
             return [_problem(fault, whole_trace)]
-
-    def _is_whole(self, held: _Held, evaluations: list[_Evaluation]) -> bool:
-        """Tell whether a session is known to have all its nodes and all the evaluations that its metadata gives."""
-        if held.is_finished and _lacking(held.verdicts, evaluations):
-            return False
-        if any(is_posted and verdict.name in _PROOFS_OF_NODES for verdict, is_posted in evaluations):
-            return True
-        if not held.node_count or not held.has_any_node:
-            return False
-        return held.node_count <= _WORKERS_NODE_BATCH or len(self._kitaru.node_ids(held.id)) >= held.node_count
-
-    def _share_out(
-        self,
-        standing: _Standing,
-        rows: list[tuple[str | None, _Verdict]],
-        evaluations: dict[str, list[_Evaluation]],
-    ) -> dict[str, list[_Verdict]] | None:
-        """Return the new verdicts by session, or None if only the trace can tell which session one is for."""
-        sessions = [held for _, held in standing.held if held.is_finished]
-        lacking = {held.id: set(_lacking((verdict for _, verdict in rows), evaluations[held.id])) for held in sessions}
-        if not any(lacking.values()):
-            return {}
-        holders = {span_id: held.id for _, held in standing.held for span_id in self._kitaru.node_ids(held.id)}
-        plain_id = self._writer.external_id(standing.trace_id)
-        first = next((held.id for held in sessions if held.external_id == plain_id), "")
-        late = defaultdict(list)
-        for span_id, verdict in rows:
-            session_id = holders.get(span_id or "", first)
-            if verdict in lacking.get(session_id, ()):
-                if span_id and span_id not in holders:
-                    return None
-                late[session_id].append(verdict)
-        return late
-
-    def _write_all(self, outcomes: Iterator[_Outcome]) -> Iterator[_News]:
-        def write(outcome: _Outcome) -> list[_News]:
-            return self._writer.write(outcome) if isinstance(outcome, _Delivered) else self._undelivered(outcome)
-
-        return chain.from_iterable(_in_threads(write, outcomes, self._concurrency))
+        if missing:  # Its late rows have not waited for the run that has joined it.
+            return [*counts, whole_trace]
+        return [*counts, *_count_held(sessions if is_selected else [], self._destination.params)]
 
     def _undelivered(self, outcome: _Outcome) -> list[_News]:
         if isinstance(outcome, _Stopped):
             raise _Stop(outcome.reason)
         if isinstance(outcome, _Waiting):
-            return [_Count(self._writer.agent_for(outcome.wanted.entity_id), "waiting")]
+            return [_Count(self._destination.agent_for(outcome.wanted.entity_id), "waiting")]
         return [_problem(outcome.fault, outcome.wanted)] if isinstance(outcome, _Failed) else []
-
-
-class _OtherNamespace(InvalidImport):
-    """To go on would count a trace twice."""
-
-    def __init__(self, agent: str, trace_id: str, namespace: str | None) -> None:
-        same = f"--source-namespace {_quote(namespace)}" if namespace else "no --source-namespace"
-        problem = f"the Kitaru agent {agent} holds trace {_quote(trace_id)} under another namespace"
-        super().__init__(f"{problem}, and would count it twice; give {same}, or another agent with --into")
-
-
-def _is_part_of(root: _Wanted, held: list[tuple[str, _Held]]) -> bool:
-    """Tell whether a listed span that need not be a root began while a held session of its trace went on."""
-    if not root.started or not (root.only_if_root or root.may_be_part):
-        return False
-    return any(session.started <= root.started <= session.ended for _, session in held)
-
-
-def _passes(mastra: Any, filters: _Json) -> bool:
-    """Tell whether a session's `metadata.mastra` shows that its root passes a query's filters."""
-    for row in _FILTERS.values():
-        wanted, own = filters.get(row.field), _at(mastra, row.metadata_key)
-        if wanted and not (all(tag in (own or ()) for tag in json.loads(wanted)) if row.is_list else own == wanted):
-            return False
-    return True
 
 
 def _check_entity(filters: _Json, mastra: _Mastra) -> None:
@@ -5782,15 +5917,15 @@ def _check_entity(filters: _Json, mastra: _Mastra) -> None:
     if "entityId" not in filters:
         return
     of_kind = {"spanType": filters["spanType"]}
-    of_entity = of_kind | {"entityId": filters["entityId"]}
     route = "branches" if mastra.has_route("branches") else "traces"
-    if not mastra.newest(route, of_entity):
-        known = ", ".join(map(_quote, dict.fromkeys(str(row.get("entityId")) for row in mastra.newest(route, of_kind))))
+    if not mastra.newest(route, of_kind | {"entityId": filters["entityId"]}):
+        known = dict.fromkeys(_quote(row.get("entityId")) for row in mastra.newest("traces", of_kind))
         problem = f"Mastra has no run of the {filters['spanType'].removesuffix('_run')} {_quote(filters['entityId'])}"
-        raise InvalidImport(f"{problem}; give its id, not its name (recent runs are of: {known or 'none'})")
+        remedy = f"give an id such as {', '.join(known)}" if known else "check that Mastra stores its traces"
+        raise InvalidImport(f"{problem}; {remedy}")
 
 
-def _rows_in_window(window: _Window, query: _Query, mastra: _Mastra) -> Generator[_Problem, None, _LateRows]:
+def _rows_in_window(window: _Window, query: _Query, mastra: _Mastra) -> Generator[_Problem, None, dict[str, _LateRows]]:
     """List the scores and feedback that were written in a window, whenever their traces began."""
     until = window.until if query.until else _LAST_INSTANT
     rows: dict[str, dict[str, list[_Json]]] = defaultdict(lambda: defaultdict(list))
@@ -5799,36 +5934,27 @@ def _rows_in_window(window: _Window, query: _Query, mastra: _Mastra) -> Generato
             for trace_id, row in _rows_by_time(mastra, kind, window.since, until) if mastra.has_route(kind) else ():
                 rows[trace_id][kind].append(row)
         except _Fault as fault:
-            yield _Problem(f"late {kind} may be missing: {fault}")
+            yield _Problem(f"late {kind} may be missing: {fault}; sync with --trace-id brings all of a trace's")
     return {trace_id: _late_rows(trace_id, its_rows) for trace_id, its_rows in rows.items()}
 
 
-class _Filed(NamedTuple):
-    """What a listing would show of a trace that is in a file."""
-
-    roots: list[_Wanted]
-    rows: list[tuple[str | None, _Verdict]]
-    waiting: _Waiting | None = None
-
-
-def _look_at(trace_id: str, payload: _Payload, copies: list[_Item], now: datetime) -> _Filed:
+def _look_at(trace_id: str, file: str, payload: _Payload, copies: list[_Item], now: datetime) -> _Filed:
     unknown = _Wanted(trace_id)  # It is never taken for held, so its conversion will say what is wrong with it.
     try:
         trace = _clean(trace_id, ((item, payload.decode(item)) for item in copies))
     except _Fault:
-        return _Filed([unknown], [])
+        return _Filed(file, copies, [unknown], [])
     progress = _progress({"traceId": trace_id, "spans": trace.spans})
     roots = [
         _Wanted(trace_id, root.started, span_id=root.id, entity_id=_text_or_none(root.fields.get("entityId")))
         for root in (tree.root for tree in progress.trees)
     ]
     state = None if _is_abandoned(progress, now) else progress.unfinished
-    return _Filed(
-        roots or [unknown], _late_rows(trace_id, trace.rows), _waiting(unknown, progress, state) if state else None
-    )
+    waiting = _waiting(unknown, progress, state) if state else None
+    return _Filed(file, copies, roots or [unknown], _late_rows(trace_id, trace.rows), progress.last_active, waiting)
 
 
-# ---- 22. The table ---------------------------------------------------------------------------------------------------
+# ---- 23. The table ---------------------------------------------------------------------------------------------------
 
 _COLUMNS = ("START (UTC)", "TRACE", "NAME", "STATUS", "TOKENS", "COST", "REPLAY", "QUESTION OR ERROR")
 _DISPENSABLE_COLUMNS = (
@@ -5979,7 +6105,7 @@ def _summary(rows: list[_TableRow]) -> Iterator[str]:
         yield f"{verdict} for {sessions}: {reason}"
 
 
-# ---- 23. Command line ------------------------------------------------------------------------------------------------
+# ---- 24. Command line ------------------------------------------------------------------------------------------------
 
 _PROGRESS_SECONDS = 0.5
 _NO_MATCH = "no trace matches; check the window and the filters, and that Mastra stores its traces"
@@ -6179,24 +6305,17 @@ def _lines_for_folder(outcomes: Iterable[_Outcome], console: _Console) -> Iterat
 
 
 def _sync_command(args: Namespace, console: _Console) -> None:
-    given = _given_query(args)
-    if args.into is not None and args.into != _agent_name(args.into):
-        raise InvalidImport(f"Kitaru refuses the name {_quote(args.into)}; give --into {_agent_name(args.into)}")
-    if args.files and (keys := sorted(given.keys() - {"concurrency", "settle"})):
-        flag = _FILTERS[keys[0]].flag if keys[0] in _FILTERS else f"--{keys[0].replace('trace_ids', 'trace-id')}"
-        raise InvalidImport(f"files are taken whole, and {flag} speaks of Mastra; leave out one or the other")
     is_everything = not (args.files or args.trace_ids or args.since)
-    query = _check_query(given if args.trace_ids else {"since": _ALL_TIME} | given)
     old_before = _own_time() - _OLD_PROBLEM if is_everything else _FIRST_INSTANT
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     has_passed_over = False
     try:
-        for news in _sync_news(args, query, console):
+        for news in _sync_news(args, console):
             if isinstance(news, _Count):
                 counts[news.agent][news.what] += news.number
-                if news.what in ("new", "held", "repaired", "waiting"):
+                if news.number:
                     console.advance()
-            elif news.started and news.started < old_before:
+            elif news.bad_trace_started and news.bad_trace_started < old_before:
                 console.report(f"passed over: {news.error}")
                 has_passed_over = True
             else:
@@ -6210,28 +6329,32 @@ def _sync_command(args: Namespace, console: _Console) -> None:
         console.report(_NO_MATCH)
 
 
-def _sync_news(args: Namespace, query: _Query, console: _Console) -> Iterator[_News]:
-    connection = _connection(args)
+def _sync_query(args: Namespace) -> _Query:
+    given = _given_query(args)
+    if args.files and (keys := sorted(given.keys() - {"concurrency", "settle"})):
+        flag = _FILTERS[keys[0]].flag if keys[0] in _FILTERS else f"--{keys[0].replace('trace_ids', 'trace-id')}"
+        raise InvalidImport(f"files are taken whole, and {flag} speaks of Mastra; leave out one or the other")
+    return _check_query(given if args.trace_ids else {"since": _ALL_TIME} | given)
+
+
+def _sync_news(args: Namespace, console: _Console) -> Iterator[_News]:
+    if args.into is not None and args.into != _agent_name(args.into):
+        raise InvalidImport(f"Kitaru refuses the name {_quote(args.into)}; give --into {_agent_name(args.into)}")
+    query, connection = _sync_query(args), _connection(args)
     kitaru = _Kitaru(connection, console.announce)
-    sync = _Sync(kitaru, _params(args), args.into, query.concurrency, args.dry_run)
-    mastra = None if args.files else _Mastra(connection, query.skip, math.inf, console.announce)
+    sync = _Sync(_Destination(kitaru, _params(args), args.into), query.concurrency, args.dry_run)
     kitaru.greet()
-    if mastra:
-        yield from sync.of_ids(query, mastra) if query.trace_ids else sync.of_window(query, mastra)
-    for name in _file_names(args.files, console.fail):
-        try:
-            for news in sync.of_payload(_read_file(name), kitaru.http.now()):
-                yield _Problem(f"{name}: {news.error}") if isinstance(news, _Problem) else news
-        except _OtherNamespace:
-            raise
-        except InvalidImport as error:
-            yield _Problem(f"{name}: {error}")
+    if args.files:
+        read_once = cache(_read_file)  # A pipe cannot be read again.
+        names = _file_names(args.files, console.fail)
+        return sync.of_files(names, lambda name: (_read_file if os.path.isfile(name) else read_once)(name), _own_time())
+    mastra = _Mastra(connection, query.skip, math.inf, console.announce)
+    return sync.of_ids(query, mastra) if query.trace_ids else sync.of_window(query, mastra)
 
 
 def _sync_line(agent: str, counts: Counter[str], is_dry: bool) -> str:
-    line = f"{agent}: " + ", ".join(
-        f"{counts[what]} {what}" for what in (("held", "missing") if is_dry else ("new", "held", "repaired", "waiting"))
-    )
+    kinds = ("held", "missing") if is_dry else ("new", "held", "repaired", "waiting")
+    line = f"{agent}: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds)
     if not is_dry:
         line += f", {_counted(counts['late'], 'late evaluation')}"
     if counts["other_mode"]:

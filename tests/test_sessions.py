@@ -22,7 +22,7 @@ def test_a_session_has_the_stored_metadata_that_later_releases_must_keep():
         "instructions": "Be brief.",
         "warnings": [],
         **dict.fromkeys(("entity_id", "user_id", "resource_id", "environment", "finish_reason", "cost_source")),
-        **{"experiment_id": None, "node_count": 1, "question": None},
+        **{"experiment_id": None, "node_count": 1, "question": None, "root_span_id": "root", "root_count": 1},
         **{"tags": [], "cost_complete": True, "scores": [], "feedback": []},
     }
 
