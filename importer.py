@@ -4505,13 +4505,14 @@ class _SharedRows:
         self._takes_ids = kind == "metrics"  # Until an answer shows that the server ignores them, as core 1.51 does.
         self._allowance = 0  # How many rows may still be listed, for the requests that this saves or would have saved.
         self._rows: _RowsByTrace = defaultdict(dict)  # All that were written in `_stretch`, until they are taken.
+        self._taken: set[str] = set()
         self._stretch: tuple[datetime, datetime] | None = None
 
-    def take(self, traces: list[_Extent]) -> dict[str, list[_Json]] | None:
-        """Return each trace's rows, or None if each had better ask for its own."""
+    def take(self, traces: list[_Extent]) -> dict[str, list[_Json]]:
+        """Return the rows by trace id. A trace that is left out had better ask for its own."""
         self._allowance += _ROWS_WORTH_A_REQUEST * len(traces)
         if len(traces) < _FEWEST_TO_SHARE and not self._stretch:
-            return None
+            return {}
         started, last_active = min(each.started for each in traces), max(each.last_active for each in traces)
         try:
             rows = self._list_by_ids(traces, _before(started, _ROW_MARGIN)) if self._takes_ids else None
@@ -4520,8 +4521,10 @@ class _SharedRows:
             elif rows is None:
                 rows = self._list_by_time(_before(started, _ROW_MARGIN), _LAST_INSTANT)
         except _Fault:
-            return None
-        return {trace_id: list(rows.pop(trace_id, {}).values()) for trace_id in {each.trace_id for each in traces}}
+            return {}
+        trace_ids = {trace.trace_id for trace in traces} - self._taken  # One may come again, for a second root.
+        self._taken |= trace_ids
+        return {trace_id: list(rows.pop(trace_id, {}).values()) for trace_id in trace_ids}
 
     def _list_by_ids(self, traces: list[_Extent], since: datetime) -> _RowsByTrace | None:
         rows: _RowsByTrace = {trace.trace_id: {} for trace in traces}
@@ -4816,16 +4819,17 @@ class _Fetch:
         for kind, source in self._shared_rows.items():
             if extents := [trace.extent for trace in traces if kind in trace.kinds]:
                 shared[kind] = source.take(extents)
-        run = pool.map if None in shared.values() else map
+        has_all = all(trace.wanted.trace_id in shared[kind] for trace in traces for kind in trace.kinds)
+        run = map if has_all else pool.map
         completed = run(self._complete, traces, repeat(shared))
         yield from (next(completed) if isinstance(event, _WithoutRows) else event for event in batch)
 
-    def _complete(self, trace: _WithoutRows, shared: dict[str, dict[str, list[_Json]] | None]) -> _Delivered | _Failed:
+    def _complete(self, trace: _WithoutRows, shared: dict[str, dict[str, list[_Json]]]) -> _Delivered | _Failed:
         found = {}
         try:
             for kind in trace.kinds:
-                rows = shared[kind]
-                found[kind] = rows[trace.extent.trace_id] if rows else _own_rows(self._mastra, kind, trace.extent)
+                rows = shared[kind].get(trace.wanted.trace_id)
+                found[kind] = _own_rows(self._mastra, kind, trace.extent) if rows is None else rows
         except _Fault as fault:
             return _Failed(trace.wanted, fault.with_traceback(None))
         entries = [b",%s:%s" % (_compact(kind), _compact(rows)) for kind, rows in found.items() if rows]
