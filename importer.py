@@ -31,7 +31,7 @@ shows the whole path of one trace.
     14. HTTP                a path -> JSON, through outages
     15. Mastra's routes     a window -> trace ids; a trace id -> its spans and rows
     16. Selection           a query -> the roots in its window
-    17. Rows of many traces trace ids -> their metrics, scores and feedback, in few requests
+    17. Shared rows         trace ids -> their metrics, scores and feedback, in few requests
     18. Fetch               a query -> each trace, or why it is not delivered
     19. Folders of parts    traces -> files that Kitaru can take
     20. Kitaru's routes     sessions, nodes and evaluations <-> a Kitaru server
@@ -1862,7 +1862,11 @@ def _call_failure(tree: _Tree, span: _Span, errors: dict[_Span, str]) -> str | N
         return errors.get(tree.owners.get(span, span), _MODEL_FAILED)
     if reason == "retry" and not span.reports_usage and span not in tree.with_chunks:
         return f"{_MODEL_FAILED}, and Mastra tried again"
-    return _BROKE_OFF if reason in _BROKEN_STREAM_REASONS and _broke_off(tree, span) else None
+    return _stream_failure(tree, span, reason)
+
+
+def _stream_failure(tree: _Tree, span: _Span, finish_reason: str | None) -> str | None:
+    return _BROKE_OFF if finish_reason in _BROKEN_STREAM_REASONS and _broke_off(tree, span) else None
 
 
 def _broke_off(tree: _Tree, span: _Span) -> bool:
@@ -1959,7 +1963,7 @@ def _model_failure(tree: _Tree, run: _Span, generation: _Span | None, finish_rea
     turns = tree.turns(generation or run)
     if turns and turns[-1].error and (finish_reason == "error" or not generation):
         return turns[-1].error
-    return _BROKE_OFF if finish_reason in _BROKEN_STREAM_REASONS and _broke_off(tree, generation or run) else None
+    return _stream_failure(tree, generation or run, finish_reason)
 
 
 def _tripwire(span: _Span) -> str | None:
@@ -4034,9 +4038,8 @@ class _Mastra(_Client):
     def _tie(self, name: str, filters: _Json, instant: datetime) -> Iterator[_Listed]:
         """List what fills more than a page with one instant."""
         orders = _DIRECTIONS if name in _ROW_KINDS else _SPAN_ORDERS
-        rows, is_whole = self._list_in_full(
-            f"/{name}", _list_key(name), filters | _between(name, instant, instant), orders
-        )
+        at_instant = filters | _between(name, instant, instant)
+        rows, is_whole = self._list_in_full(f"/{name}", _list_key(name), at_instant, orders)
         listed = (self._listed(name, row) for row in rows)
         yield from (each for each in listed if each.time == instant)
         if not is_whole:
@@ -4126,11 +4129,8 @@ class _Mastra(_Client):
     def _page(self, route: str, key: str, params: _Json, number: int, size: int = _PAGE_SIZE) -> _Page:
         params = _ROUTE_FILTERS.get(key, {}) | params | {"page": number, "perPage": size}
         listing = self._get(f"{route}?{urlencode(params)}")
-        rows, has_more, total = (
-            listing.get(key),
-            _at(listing, "pagination", "hasMore"),
-            _at(listing, "pagination", "total"),
-        )
+        rows, pagination = listing.get(key), listing.get("pagination")
+        has_more, total = _at(pagination, "hasMore"), _at(pagination, "total")
         if type(rows) is not list or type(has_more) is not bool or any(type(row) is not dict for row in rows):
             raise self._not_paging()
         return _Page(rows, has_more, total if type(total) is int else None)
@@ -4444,7 +4444,7 @@ def _wait_to_settle(due: datetime, query: _Query, mastra: _Mastra) -> None:
         mastra.http.wait(seconds + _MILLISECOND.total_seconds())
 
 
-# ---- 17. Rows of many traces -----------------------------------------------------------------------------------------
+# ---- 17. Shared rows -------------------------------------------------------------------------------------------------
 # One request for each trace and kind of row would take most of a fetch's time. So metrics are asked for by many ids
 # where the server can do that, and rows are otherwise listed by time. Where such a listing would hold more of other
 # traces' rows than it saves, or fails, each trace asks for its own after all.
@@ -4531,9 +4531,8 @@ class _SharedRows:
         filters = {"traceIds": json.dumps(list(rows), separators=(",", ":"))}
         if len(urlencode(filters)) > _LONGEST_ID_LIST:
             return None
-        for trace_id, row in _rows_by_time(
-            self._mastra, self._kind, since, _LAST_INSTANT, filters, _ROWS_WORTH_A_REQUEST * len(rows)
-        ):
+        most = _ROWS_WORTH_A_REQUEST * len(rows)
+        for trace_id, row in _rows_by_time(self._mastra, self._kind, since, _LAST_INSTANT, filters, most):
             if trace_id not in rows:
                 self._takes_ids = False
                 return None
@@ -4809,9 +4808,8 @@ class _Fetch:
             return _Failed(wanted, fault.with_traceback(None))  # Or it would keep the trace in memory.
         if not kinds:
             return _Delivered(wanted, _compact(trace))
-        return _WithoutRows(
-            wanted, _compact(trace), _Extent(wanted.trace_id, progress.started, progress.last_active), kinds
-        )
+        extent = _Extent(wanted.trace_id, progress.started, progress.last_active)
+        return _WithoutRows(wanted, _compact(trace), extent, kinds)
 
     def _with_rows(self, batch: list[_Event | _WithoutRows], pool: ThreadPoolExecutor) -> Iterator[_Event]:
         traces = [event for event in batch if isinstance(event, _WithoutRows)]
@@ -4832,6 +4830,7 @@ class _Fetch:
                 found[kind] = _own_rows(self._mastra, kind, trace.extent) if rows is None else rows
         except _Fault as fault:
             return _Failed(trace.wanted, fault.with_traceback(None))
+        # The rows join the trace's JSON text, as a decoded trace would take several times the memory while it waits.
         entries = [b",%s:%s" % (_compact(kind), _compact(rows)) for kind, rows in found.items() if rows]
         return _Delivered(trace.wanted, b"".join([trace.payload.removesuffix(b"}"), *entries, b"}"]))
 
@@ -4842,7 +4841,7 @@ class _Fetch:
         if progress.unfinished:
             state = progress.unfinished
         elif quiet_for < settle and may_wait:
-            return _Unsettled(wanted, min(progress.last_active, _LAST_INSTANT - settle) + settle)
+            return _Unsettled(wanted, progress.last_active + settle)
         elif quiet_for < settle:
             state = "still active"
         elif progress.has_open_span and quiet_for < _OPEN_SPAN_SETTLES * settle:
