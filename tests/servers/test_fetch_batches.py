@@ -6,7 +6,7 @@ import pytest
 
 from builders import at, dumps, model, resumption, run_import, span, trace
 from fetch_builders import DAY, fetched, judged_at, parts, prices, rows_of, score, thumb
-from mastra_stub import ROW_KINDS
+from mastra_stub import ROW_KINDS, refusal
 
 NOW = 400 * DAY
 MOST_REQUESTS_A_TRACE = 1.3
@@ -164,11 +164,23 @@ def test_retention_during_a_listing_of_rows_costs_no_living_row(stub):
     assert rows_of(fetched(since=at(100))) == rows_of(traces)
 
 
-def test_a_trace_that_is_wanted_for_each_of_two_roots_keeps_its_rows(stub):
+def with_two_roots(seconds_apart):
     twice = judged_at("twice", 0, parent="tracer")
-    twice["spans"] += trace("twice", span("second", "tracer", start=3, end=4))["spans"]
-    stub.hold([twice, *series(10)])
+    twice["spans"] += trace("twice", span("second", "tracer", start=seconds_apart, end=seconds_apart))["spans"]
+    return twice
+
+
+def test_a_trace_that_is_wanted_for_each_of_two_roots_keeps_its_rows(stub):
+    stub.hold([with_two_roots(3), *series(10)])
     assert rows_of(fetched()) == rows_of(stub.traces.values())
+
+
+def test_a_trace_that_fails_for_its_first_root_is_not_delivered_for_its_second_with_fewer_rows(stub):
+    stub.hold([with_two_roots(100), *series(60, start=1)])
+    stub.when("/feedback", lambda: stub.script("/feedback", refusal(413), refusal(413)), nth=2)
+    delivered = rows_of(each for each in fetched(concurrency=1) if "spans" in each)
+    assert len(delivered) >= 60
+    assert delivered.items() <= rows_of(stub.traces.values()).items()
 
 
 def test_an_old_date_from_a_cache_costs_no_late_row(stub):

@@ -165,6 +165,19 @@ def test_rows_whose_pages_never_end_fail_their_trace(stub, pull, path, total):
     assert len(stub.requests) < 5000
 
 
+@pytest.mark.parametrize("kind", ROW_KINDS)
+def test_a_listing_of_rows_that_never_ends_is_given_up_and_each_trace_asks_for_its_own(stub, traces, kind):
+    def later_row_on_every_page(request):
+        if request.path == f"/{kind}" and "traceId" not in request.query and len(stub.requests) < 3000:
+            row = {"traceId": "t00", "id": str(len(stub.requests)), "timestamp": at(len(stub.requests) / 1000)}
+            return Answer(200, {kind: [row], "pagination": {"hasMore": True}})
+
+    stub.hooks.append(later_row_on_every_page)
+    payloads = fetched()
+    assert len(stub.requests) < 3000
+    assert rows_of(payloads) == rows_of(traces)
+
+
 def test_a_list_of_traces_whose_pages_never_end_ends_the_fetch(stub, pull):
     def new_row_on_every_page(request):
         if len(stub.requests) < 5000:
