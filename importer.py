@@ -5253,6 +5253,7 @@ _OLDEST_KITARU = (0, 27)
 _PROVIDER = "mastra"
 _MAX_AGENT_NAME = 255
 _KITARU_PAGE_SIZE, _NODES_A_REQUEST, _IDS_A_FILTER = 1000, 500, 100  # The most that Kitaru takes.
+_WORKERS_NODE_BATCH = 200  # A worker that is stopped leaves a multiple of this many nodes.
 _HASHES_A_FILTER = 50  # More external ids would make an address too long for a proxy.
 
 
@@ -5330,19 +5331,24 @@ class _Kitaru(_Client):
 
     def add_nodes(self, session_id: str, nodes: list[_Json]) -> None:
         for chunk in _chunks(_in_order_of_start(nodes), _NODES_A_REQUEST):
-            self._post_nodes(session_id, chunk)
+            self._post_nodes(session_id, chunk, may_divide=True)
+
+    def add_nodes_as_worker(self, session_id: str, nodes: list[_Json]) -> None:
+        """Write in a worker's batches, undivided, so that a repair that is cut short looks like any half session."""
+        for chunk in _chunks(_in_order_of_start(nodes), _WORKERS_NODE_BATCH):
+            self._post_nodes(session_id, chunk, may_divide=False)
 
     def add_evaluations(self, session_id: str, evaluations: list[_Json]) -> None:
         self._call(list, f"/sessions/{session_id}/evaluations", _compact({"evaluations": evaluations}))
 
-    def _post_nodes(self, session_id: str, nodes: Sequence[_Json]) -> None:
+    def _post_nodes(self, session_id: str, nodes: Sequence[_Json], may_divide: bool) -> None:
         try:
             self._call(list, f"/sessions/{session_id}/nodes", _compact({"nodes": nodes}))
         except _TooLong:
-            if len(nodes) == 1:
+            if len(nodes) == 1 or not may_divide:
                 raise
             for half in _chunks(nodes, math.ceil(len(nodes) / 2)):
-                self._post_nodes(session_id, half)
+                self._post_nodes(session_id, half, may_divide)
 
     def _ensure_agent(self, name: str) -> str:
         with self._agent_lock:
@@ -5398,7 +5404,6 @@ class _Kitaru(_Client):
 # ---- 21. Comparison --------------------------------------------------------------------------------------------------
 # What sync can tell from listings alone, without fetching a trace.
 
-_WORKERS_NODE_BATCH = 200  # A worker that is stopped leaves a multiple of this many nodes.
 _AFTER_NODES = (*_COLUMN_EVALUATIONS, _NO_VERDICT.name)  # Sync posts these only once all nodes are there.
 
 _LateRows = list[tuple[str | None, _Verdict]]  # A trace's scores and feedback, each with the span that it is for.
@@ -5470,15 +5475,14 @@ class _Destination(NamedTuple):
     def external_id(self, trace_id: str, span_id: str | None = None) -> str:
         return _external_id(_storable_text(f"{trace_id}:{span_id}" if span_id else trace_id), self.params.namespace)
 
-    def find(self, external_ids: Sequence[str], filters: _Json) -> Iterator[_Held]:
-        """Yield the sessions with these ids that are where they belong, if their trace may pass the filters."""
+    def find(self, external_ids: Sequence[str]) -> Iterator[tuple[_Held, _Json]]:
+        """Yield the sessions with these ids that are where they belong, each with its `metadata.mastra`."""
         for session in self.kitaru.sessions_with_ids(external_ids):
             if agent := self.kitaru.agent_name(session["agent_id"]):
                 # Another importer does not say whose run it was.
                 mastra = {"entity_id": agent} | (_at(session, "metadata", "mastra") or {})
-                held = _held(session, agent)
-                if agent == self.agent_for(mastra["entity_id"]) and (held.root_count > 1 or _passes(mastra, filters)):
-                    yield held
+                if agent == self.agent_for(mastra["entity_id"]):
+                    yield _held(session, agent), mastra
 
 
 def _held(session: _Json, agent: str) -> _Held:
@@ -5574,15 +5578,23 @@ def _is_part_of(root: _Wanted, held: list[_Held]) -> bool:
 
 
 def _outside_selection(
-    trace_ids: Iterable[str], standings: list[_Standing], filters: _Json, destination: _Destination
+    rows: dict[str, _LateRows], standings: list[_Standing], filters: _Json, destination: _Destination
 ) -> list[_Standing]:
     """Find the sessions of the traces that have rows in the window, but began before it."""
-    sought = {destination.external_id(trace_id): trace_id for trace_id in trace_ids}
+    sought = {destination.external_id(trace_id): trace_id for trace_id in rows}
     for standing in standings:
         if standing.held or any(not root.only_if_root for root in standing.missing):
             sought.pop(destination.external_id(standing.trace_id), None)
-    found = destination.find(list(sought), filters)
-    return [_Standing(sought[held.external_id], [held], [], is_selected=False) for held in found]
+    found = []
+    for held, mastra in destination.find(list(sought)):
+        trace_id = sought[held.external_id]
+        if _passes(mastra, filters) or _may_be_for_another_root(rows[trace_id], held):
+            found.append(_Standing(trace_id, [held], [], is_selected=False))
+    return found
+
+
+def _may_be_for_another_root(rows: _LateRows, held: _Held) -> bool:
+    return bool(held.root_id) and any(span_id not in (None, held.root_id) for span_id, _ in rows)
 
 
 def _is_whole(held: _Held, evaluations: list[_Evaluation], kitaru: _Kitaru) -> bool:
@@ -5618,16 +5630,18 @@ def _new_verdicts(
     """Return the verdicts that each session lacks, or None if only the trace can tell which session one is for."""
     finished = [held for held in standing.held if held.is_finished]
     lacking = {held.id: set(_lacking((verdict for _, verdict in rows), evaluations[held.id])) for held in finished}
-    if not any(lacking.values()):
+    may_be_joined = not standing.is_selected and _may_be_for_another_root(rows, standing.held[0])
+    if not any(lacking.values()) and not may_be_joined:
         return {}
     holders = {span_id: held.id for held in standing.held for span_id in destination.kitaru.node_ids(held.id)}
     first = next((held.id for held in finished if held.external_id == destination.external_id(standing.trace_id)), "")
     new = defaultdict(list)
     for span_id, verdict in rows:
         session_id = holders.get(span_id or "", first)
-        if verdict in lacking.get(session_id, ()):
-            if span_id and span_id not in holders:
-                return None
+        is_new = verdict in lacking.get(session_id, ())
+        if span_id and span_id not in holders and (is_new or may_be_joined):
+            return None
+        if is_new:
             new[session_id].append(verdict)
     return new
 
@@ -5662,6 +5676,9 @@ class _Filed(NamedTuple):
     rows: _LateRows
     last_active: datetime = _FIRST_INSTANT
     waiting: _Waiting | None = None
+    spans_hash: int = 0
+    rows_hash: int = 0
+    other_lines: bytes = b""  # Copies from other files, with the same spans and other rows.
 
 
 _News = _Count | _Problem
@@ -5757,7 +5774,8 @@ class _Writer:
         may_lack_nodes = not held.has_all_nodes(len(stored)) or (held.is_finished and not held.node_count)
         needs_repair = may_lack_nodes and not stored.issuperset(node["external_id"] for node in session["nodes"])
         if needs_repair:  # All again, since another import may have put a token count on another node.
-            self._kitaru.add_nodes(held.id, session["nodes"])
+            write = self._kitaru.add_nodes_as_worker if held.is_workers else self._kitaru.add_nodes
+            write(held.id, session["nodes"])
         added, mastra = 0, session["metadata"]["mastra"]
         if held.is_finished:
             verdicts = list(held.verdicts) or _verdicts(mastra)
@@ -5807,7 +5825,7 @@ class _Sync:
         """Only a trace itself says which agent it belongs to, so each is fetched first."""
         if self._is_dry:
             ids = [self._destination.external_id(trace_id) for trace_id in dict.fromkeys(query.trace_ids or ())]
-            held = list(self._destination.find(ids, filters={}))
+            held = [session for session, _ in self._destination.find(ids)]
             yield from _count_held(held, self._destination.params)
             if len(held) < len(ids):
                 yield _Count(self._destination.agent_for("unknown"), "missing", len(ids) - len(held))
@@ -5833,18 +5851,18 @@ class _Sync:
             yield from (_Problem(f"{name}: {failure.error}") for failure in index.failures)
             for trace_id, copies in index.copies.items():
                 trace = _look_at(trace_id, name, payload, copies, now)
-                earlier = filed.get(trace_id)
-                if not earlier or (earlier.last_active, len(earlier.rows)) < (trace.last_active, len(trace.rows)):
-                    filed.pop(trace_id, None)  # So that the traces of one file stay together.
-                    filed[trace_id] = trace
+                filed[trace_id] = _newest_copy(filed[trace_id], trace, payload) if trace_id in filed else trace
         standings = _compare([root for trace in filed.values() for root in trace.roots], self._destination)
 
         def take(wanted: list[_Wanted]) -> Iterator[_Outcome]:
-            for name, in_file in groupby(wanted, key=lambda each: filed[each.trace_id].file):
+            by_file = defaultdict(list)
+            for each in wanted:
+                by_file[filed[each.trace_id].file].append(each)
+            for name, in_file in by_file.items():
                 payload = _Payload(read(name))
                 for each in in_file:
                     trace = filed[each.trace_id]
-                    yield trace.waiting or _Delivered(each, _lines_of(payload, trace.copies))
+                    yield trace.waiting or _Delivered(each, _lines_of(payload, trace.copies) + trace.other_lines)
 
         yield from self._reconcile(standings, {trace_id: trace.rows for trace_id, trace in filed.items()}, take)
 
@@ -5954,7 +5972,19 @@ def _look_at(trace_id: str, file: str, payload: _Payload, copies: list[_Item], n
     ]
     state = None if _is_abandoned(progress, now) else progress.unfinished
     waiting = _waiting(unknown, progress, state) if state else None
-    return _Filed(file, copies, roots or [unknown], _late_rows(trace_id, trace.rows), progress.last_active, waiting)
+    hashes = hash(tuple(_comparable(trace.spans))), hash(repr(trace.rows))
+    rows = _late_rows(trace_id, trace.rows)
+    return _Filed(file, copies, roots or [unknown], rows, progress.last_active, waiting, *hashes)
+
+
+def _newest_copy(earlier: _Filed, later: _Filed, laters_payload: _Payload) -> _Filed:
+    """Copies with the same spans have their rows merged, as they would in one file."""
+    if earlier.spans_hash != later.spans_hash:
+        return max(earlier, later, key=attrgetter("last_active"))
+    if earlier.rows_hash == later.rows_hash:
+        return earlier
+    rows = earlier.rows + [row for row in later.rows if row not in earlier.rows]
+    return earlier._replace(rows=rows, other_lines=earlier.other_lines + _lines_of(laters_payload, later.copies))
 
 
 # ---- 23. The table ---------------------------------------------------------------------------------------------------
