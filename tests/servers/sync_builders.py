@@ -126,3 +126,9 @@ def worker_imports(kitaru, traces, agent="support", params=None, nodes=None, eva
             kitaru.add_nodes(added["id"], [node])
         if evaluator:
             kitaru.add_evaluations(added["id"], evaluations_of(parsed), evaluator="mastra-scores")
+
+
+def only_error(synced):
+    (error,) = synced.err.splitlines()
+    assert error.startswith("error: ")
+    return error

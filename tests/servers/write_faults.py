@@ -26,6 +26,11 @@ def at_each_write(server, act):
     server.hooks.append(hook)
 
 
+def reject(server, route, word, answer):
+    """Give this answer to each write to a route that holds this word."""
+    server.hooks.append(lambda request: answer if request.path.endswith(route) and word in request.body else None)
+
+
 def lose_request(server):
     return lambda request: HANG_UP
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from kitaru_stub import KitaruStub
+from sync_builders import run
 
 
 @pytest.fixture
@@ -40,3 +41,9 @@ def sync(cli, stub, kitaru):
         return Synced(*cli("sync", *flags, **files))
 
     return run
+
+
+@pytest.fixture
+def six(mastra):
+    mastra.hold(run(name, start=start) for start, name in enumerate("abcdef"))
+    return list(mastra.traces.values())

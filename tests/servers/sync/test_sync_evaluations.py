@@ -193,6 +193,22 @@ def test_a_late_row_of_an_agent_that_is_not_selected_is_passed_by(kitaru, sync, 
     assert (sync("--agent", "support"), writes(kitaru)) == ((0, line(held=1), ""), [])
 
 
+def test_a_late_row_does_not_go_to_a_copy_of_its_session_in_another_agent(mastra, kitaru, sync):
+    worker_imports(kitaru, [run("a")], "earlier")
+    mastra.hold([run("a") | {"feedback": [thumb(-1, written=5000)]}])
+    assert (sync("--since", at(4000)).status, writes(kitaru)) == (0, [])
+
+
+def test_a_late_row_of_a_run_that_joined_a_held_trace_does_not_go_to_the_first(mastra, kitaru, sync, first_night):
+    joined = two_roots("t")
+    gained = first_night(joined | {"spans": joined["spans"][:2]})
+    mastra.hold([joined])
+    sync()
+    mastra.hold([joined | {"feedback": [thumb(-1, written=NEXT_NIGHT, spanId="b")]}])
+    assert sync("--since", "12h").status == 0
+    assert (gained("t"), verdicts(kitaru, "t:second")[-1]) == ([], ("feedback.thumbs", -1, None))
+
+
 def test_more_late_rows_than_a_page_holds_all_arrive(kitaru, sync, first_night, add_rows):
     gained = first_night(run("a"))
     add_rows("a", feedback=[thumb(number, written=NEXT_NIGHT + number // 7) for number in range(1100)])
@@ -272,3 +288,26 @@ def test_a_row_that_is_written_while_its_trace_is_synced_arrives_once(mastra, ki
     sync()
     sync()
     assert stored(kitaru) == expected(mastra.traces.values())
+
+
+def test_a_late_row_reaches_a_session_of_another_importer_from_before_the_window(mastra, kitaru, sync, add_rows):
+    worker_imports(kitaru, [run("a")], edit=lambda body: body.update(metadata={"mastra": {"trace_id": "a"}}))
+    mastra.hold([run("a")])
+    add_rows("a", feedback=[thumb(-1, written=5000)])
+    assert sync("--since", at(4000)) == (0, line(late=1), "")
+
+
+def test_a_tie_that_cannot_be_listed_in_full_is_named_and_holds_up_no_later_row(mastra, sync, first_night, add_rows):
+    def hide_one(request):
+        if request.path == "/feedback":
+            answer = mastra.route(request)
+            answer.body["feedback"] = [row for row in answer.body["feedback"] if row["value"] != 7]
+            return answer
+
+    gained = first_night(run("a"), run("b"))
+    add_rows("a", feedback=[thumb(number, written=200) for number in range(101)])
+    add_rows("b", feedback=[thumb(-1, written=NEXT_NIGHT)])
+    mastra.hooks.append(hide_one)
+    status, _, err = sync()
+    assert (status, gained("b")) == (1, [("feedback.thumbs", -1, None)])
+    assert "late feedback may be missing" in err

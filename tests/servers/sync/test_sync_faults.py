@@ -1,16 +1,26 @@
-"""Bad traces, outages, and connections that cannot work."""
-
-import socket
+"""Bad traces, rejected sessions, outages, and proxies that get in the way."""
 
 import pytest
 
 from builders import at
 from kitaru_stub import INTERNAL_ERROR, refusal
 from loopback import HANG_UP, Answer
-from sync_builders import DAY, NOW, broken, chat, expected, line, run, stored, workflow
-from write_faults import at_write, writes
+from sync_builders import (
+    DAY,
+    NOW,
+    broken,
+    chat,
+    expected,
+    line,
+    only_error,
+    run,
+    session,
+    stored,
+    thumb,
+    worker_imports,
+)
+from write_faults import at_write, reject, writes
 
-MASTRA_TOKEN, KITARU_KEY = "token-for-mastra", "KITKEY_key-for-kitaru"
 OLD = NOW - 7 * DAY - 10
 OUTAGES = {
     "hang-up": HANG_UP,
@@ -26,23 +36,6 @@ REJECTIONS = {
     "500": (INTERNAL_ERROR, "500"),
     "proxy's 413": (Answer(413, b"<html>"), "413"),
 }
-
-
-def only_error(synced):
-    (error,) = synced.err.splitlines()
-    assert error.startswith("error: ")
-    return error
-
-
-def reject(kitaru, route, word, answer):
-    """Give this answer to each write to a route that holds this word."""
-    kitaru.hooks.append(lambda request: answer if request.path.endswith(route) and word in request.body else None)
-
-
-@pytest.fixture
-def six(mastra):
-    mastra.hold(run(name, start=start) for start, name in enumerate("abcdef"))
-    return list(mastra.traces.values())
 
 
 @pytest.mark.parametrize("source", [[], ["traces.json"]], ids=["Mastra", "a file"])
@@ -113,6 +106,13 @@ def test_an_old_session_that_kitaru_rejects_is_passed_over_too(mastra, kitaru, s
     assert (status, err, "passed over: trace 'bad'" in out) == (0, "", True)
 
 
+def test_an_old_session_that_a_proxy_keeps_without_its_nodes_needs_a_person(mastra, kitaru, sync):
+    mastra.hold([run("a", start=OLD)])
+    reject(kitaru, "/nodes", b"nodes", REJECTIONS["proxy's 413"][0])
+    synced = sync()
+    assert synced.status != 0 and "proxy" in only_error(synced)
+
+
 def test_an_old_trace_that_a_passing_fault_keeps_out_is_not_passed_over_in_silence(mastra, kitaru, sync):
     mastra.hold([run("a", start=OLD), run("b", start=OLD + 1)])
     at_write(kitaru, 2, lambda request: kitaru.go_down(1000) or HANG_UP)
@@ -170,108 +170,6 @@ def test_kitarus_retry_after_is_obeyed(kitaru, clock, sync, six):
     assert clock.waited >= 30
 
 
-def test_a_key_that_is_revoked_in_mid_run_ends_it_with_one_error(kitaru, sync, six):
-    at_write(kitaru, 8, lambda request: setattr(kitaru, "key", KITARU_KEY))
-    synced = sync()
-    assert synced.status != 0 and "KITARU_API_KEY" in only_error(synced)
-
-
-def test_the_server_flag_wins_over_the_variable_and_may_end_in_a_slash(kitaru, sync, six, monkeypatch):
-    monkeypatch.setenv("KITARU_API_URL", f"{kitaru.url}/elsewhere")
-    assert sync("--server", f"{kitaru.url}/") == (0, line(new=6), "")
-
-
-@pytest.fixture
-def refused(mastra, kitaru, clock, sync, six):
-    """Return the one error of a run that must end at once, before any trace is fetched."""
-
-    def error(*flags):
-        synced = sync(*flags)
-        assert (synced.status, synced.out, mastra.fetched(), writes(kitaru)) == (2, "", [], [])
-        assert clock.waited < 10
-        return only_error(synced)
-
-    return error
-
-
-@pytest.mark.parametrize("address", ["", "localhost:8000", "ftp://127.0.0.1", "{}/elsewhere", "{}/api/v1/api/v1"])
-def test_a_wrong_address_is_one_error(kitaru, refused, monkeypatch, address):
-    monkeypatch.setenv("KITARU_API_URL", address.format(kitaru.url))
-    assert "KITARU_API_URL" in refused()
-
-
-def test_an_address_where_nobody_listens_is_one_error(refused):
-    with socket.socket() as nobody_listens:
-        nobody_listens.bind(("127.0.0.1", 0))
-        address = f"http://127.0.0.1:{nobody_listens.getsockname()[1]}"
-        assert address in refused("--server", address)
-
-
-def test_mastras_address_in_place_of_kitarus_is_one_error(mastra, refused):
-    assert "KITARU_API_URL" in refused("--server", mastra.url)
-
-
-def test_a_wrong_address_of_mastra_is_one_error(kitaru, refused):
-    assert "MASTRA_API_URL" in refused("--url", f"{kitaru.url}/elsewhere")
-
-
-@pytest.mark.parametrize("key", ["", "KITKEY_wrong", "two words"])
-def test_a_missing_or_wrong_key_is_one_error_that_does_not_quote_it(kitaru, refused, monkeypatch, key):
-    kitaru.key = KITARU_KEY
-    monkeypatch.setenv("KITARU_API_KEY", key)
-    error = refused()
-    assert "KITARU_API_KEY" in error and (not key or key not in error)
-
-
-@pytest.mark.parametrize("version", ["0.26.0", "0.9.12"])
-def test_a_kitaru_that_is_too_old_is_one_error(kitaru, refused, version):
-    kitaru.version = version
-    error = refused()
-    assert version in error and "0.27" in error
-
-
-@pytest.mark.parametrize("version", ["0.27.0", "0.100.1", "1.0.0rc1"])
-def test_a_later_kitaru_is_used(kitaru, sync, six, version):
-    kitaru.version = version
-    assert sync() == (0, line(new=6), "")
-
-
-@pytest.mark.parametrize(("flag", "known"), [("--agent", "support"), ("--workflow", "invoice")])
-def test_an_id_of_which_mastra_has_no_run_is_one_error_that_lists_ids_that_it_has(mastra, refused, flag, known):
-    mastra.put(workflow("w"))
-    error = refused(flag, "suport", "--since", at(3))
-    assert "'suport'" in error and known in error
-
-
-def test_neither_side_is_sent_the_others_token(mastra, kitaru, sync, monkeypatch):
-    kitaru.key = KITARU_KEY
-    for name, value in {
-        "KITARU_API_KEY": KITARU_KEY,
-        "MASTRA_API_TOKEN": MASTRA_TOKEN,
-        "MASTRA_PROJECT_ID": "p",
-    }.items():
-        monkeypatch.setenv(name, value)
-    mastra.hold([chat("a")])
-    assert sync() == (0, line(new=1), "")
-    to_mastra, to_kitaru = ("".join(f"{each.headers}{each}" for each in side.requests) for side in (mastra, kitaru))
-    assert (MASTRA_TOKEN in to_mastra, KITARU_KEY in to_mastra) == (True, False)
-    assert (MASTRA_TOKEN in to_kitaru, KITARU_KEY in to_kitaru, "Project-Id" in to_kitaru) == (False, True, False)
-
-
-def test_the_key_does_not_follow_a_redirect_to_another_server(mastra, kitaru, refused, monkeypatch):
-    monkeypatch.setenv("KITARU_API_KEY", KITARU_KEY)
-    kitaru.go_down(1000, Answer(307, b"", {"Location": f"{mastra.url}/api/v1/agents"}))
-    assert "redirect" in refused()
-    assert [each for each in mastra.requests if each.headers["Authorization"]] == []
-
-
-def test_a_key_that_kitaru_echoes_is_not_printed(kitaru, sync, six, monkeypatch):
-    monkeypatch.setenv("KITARU_API_KEY", "plain-words")
-    reject(kitaru, "/sessions", b'"a"', refusal(422, "bad request from plain-words"))
-    error = only_error(sync())
-    assert "bad request from" in error and "plain-words" not in error
-
-
 def test_a_write_that_is_redirected_is_not_taken_for_done(mastra, kitaru, sync):
     mastra.hold([chat("a")])
     reject(kitaru, "/nodes", b"nodes", Answer(302, b"", {"Location": f"{kitaru.url}/api/v1/agents"}))
@@ -287,3 +185,57 @@ def test_a_proxys_page_is_not_taken_for_kitarus_answer_to_a_write(mastra, kitaru
     sync()
     assert sync().status == 0
     assert stored(kitaru) == expected([chat("a")])
+
+
+def test_a_firewall_that_blocks_one_session_holds_up_no_other(mastra, kitaru, sync, six):
+    mastra.put(run("c", start=2, input="DROP TABLE"))
+    reject(kitaru, "/sessions", b"DROP TABLE", Answer(403, b"<html>Blocked</html>"))
+    synced = sync()
+    assert synced[:2] == (1, line(new=5))
+    assert "'c'" in only_error(synced)
+
+
+def test_old_traces_that_mastra_refuses_to_serve_need_a_person(mastra, sync):
+    mastra.hold([run("a", start=OLD)])
+    mastra.always("/traces/a", Answer(403, {"error": "no traces:read"}))
+    synced = sync()
+    assert synced.status != 0 and "no traces:read" in only_error(synced)
+
+
+def test_a_route_that_keeps_failing_is_named_with_the_way_to_do_without_it(mastra, kitaru, sync, six):
+    mastra.always("/feedback", Answer(500, {"error": "boom"}))
+    synced = sync()
+    assert (synced.status != 0, writes(kitaru)) == (True, [])
+    assert "--skip feedback" in synced.err
+
+
+def test_a_late_row_beside_a_bad_trace_is_a_partial_failure(mastra, sync):
+    mastra.hold([run("a")])
+    sync()
+    mastra.hold([run("a") | {"feedback": [thumb(-1, written=5000)]}, broken("bad", start=4500)])
+    assert sync("--since", at(4000))[:2] == (1, line(late=1))
+
+
+def limit_requests(kitaru, size):
+    kitaru.hooks.append(lambda request: REJECTIONS["proxy's 413"][0] if len(request.body) > size else None)
+
+
+def test_nodes_go_in_smaller_batches_where_a_proxy_limits_a_requests_size(mastra, kitaru, sync):
+    mastra.hold([run("a", steps=60)])
+    limit_requests(kitaru, 10_000)
+    assert sync() == (0, line(new=1), "")
+    assert stored(kitaru) == expected([run("a", steps=60)])
+    assert list(kitaru.nodes[session(kitaru, "a")["id"]]) == [each["spanId"] for each in run("a", steps=60)["spans"]]
+
+
+@pytest.mark.parametrize("by_worker", [False, True], ids=["new", "left by a worker"])
+def test_a_node_that_is_too_large_for_a_proxy_is_an_error_until_it_has_arrived(mastra, kitaru, sync, by_worker):
+    large = run("a", steps=3)
+    large["spans"][-1]["output"] = "x" * 20_000
+    mastra.hold([large])
+    if by_worker:
+        worker_imports(kitaru, [large], nodes=0, evaluator=True)
+    limit_requests(kitaru, 10_000)
+    assert ["413" in sync().err for _ in range(2)] == [True, True]
+    kitaru.hooks.clear()
+    assert sync() == (0, line(repaired=1), "")

@@ -5,11 +5,14 @@ import random
 import pytest
 
 import importer
+from builders import resumption, trace
 from sync_builders import (
     DAY,
+    SUSPENDED,
     chat,
     expected,
     line,
+    root,
     run,
     score,
     session,
@@ -28,6 +31,10 @@ TRACES = {
     "an unfinished run of over 500 spans": run("t", start=-31 * DAY, steps=500, endedAt=None),
 }
 each_trace = pytest.mark.parametrize("trace", TRACES.values(), ids=TRACES)
+
+
+def without_node_count(body):
+    del body["metadata"]["mastra"]["node_count"]
 
 
 @pytest.fixture
@@ -154,7 +161,7 @@ def test_a_later_session_of_a_trace_is_repaired_though_the_first_is_whole(mastra
 
 def test_an_evaluation_that_a_person_posted_is_no_proof_that_a_session_is_whole(mastra, kitaru, sync):
     mastra.hold([run("a", steps=300)])
-    worker_imports(kitaru, list(mastra.traces.values()), nodes=200)
+    worker_imports(kitaru, list(mastra.traces.values()), nodes=200, evaluator=True)
     kitaru.add_evaluations(session(kitaru, "a")["id"], [{"name": "reviewed", "score": True}])
     assert sync().status == 0
     assert len(kitaru.nodes[session(kitaru, "a")["id"]]) == 301
@@ -170,28 +177,40 @@ def test_a_repair_writes_all_nodes_again_so_that_no_token_stands_on_two(mastra, 
     assert session(kitaru, "a")["tokens"]["input_tokens"] == 10
 
 
-def test_a_repair_that_is_itself_cut_short_is_mended(mastra, kitaru, sync, assert_mended):
-    mastra.hold([run("a", steps=700)])
-    worker_imports(kitaru, list(mastra.traces.values()), nodes=200)
+@pytest.mark.parametrize("edit", [None, without_node_count])
+@pytest.mark.parametrize("evaluator", [False, True], ids=["bare", "evaluated"])
+def test_a_repair_that_is_itself_cut_short_is_mended(mastra, kitaru, sync, edit, evaluator):
+    mastra.hold([run("a", steps=700, input="Hello?")])
+    worker_imports(kitaru, list(mastra.traces.values()), nodes=200, edit=edit, evaluator=evaluator)
     cut_off_after(kitaru, 1)
     assert sync().status != 0
-    assert_mended()
+    kitaru.hooks.clear()
+    assert sync() == (0, line(repaired=1), "")
+    assert len(kitaru.nodes[session(kitaru, "a")["id"]]) == 701
 
 
 @pytest.mark.parametrize(("nodes", "counts"), [(None, "1 held, 0 repaired"), (200, "0 held, 1 repaired")])
-@pytest.mark.parametrize("metadata", ["without node_count", "of another importer"])
-def test_where_node_count_is_absent_one_fetch_tells(mastra, kitaru, sync, nodes, counts, metadata):
-    def as_older(body):
-        del body["metadata"]["mastra"]["node_count"]
-        if metadata == "of another importer":
-            body["metadata"] = {}
-
+@pytest.mark.parametrize("edit", [without_node_count, lambda body: body.update(metadata={})], ids=["ours", "another's"])
+def test_where_node_count_is_absent_one_fetch_tells(mastra, kitaru, sync, nodes, counts, edit):
     mastra.hold([run("a", steps=300)])
-    worker_imports(kitaru, list(mastra.traces.values()), nodes=nodes, edit=as_older)
+    worker_imports(kitaru, list(mastra.traces.values()), nodes=nodes, edit=edit)
     assert sync().out.startswith(f"support: 0 new, {counts}")
     assert (mastra.fetched(), len(kitaru.nodes[session(kitaru, "a")["id"]])) == (["a"], 301)
     assert any(each.path.endswith("/nodes") for each in writes(kitaru)) == bool(nodes)
     assert (sync(), writes(kitaru), mastra.fetched()) == ((0, line(held=1), ""), [], [])
+
+
+def test_an_unfinished_session_without_node_count_gains_no_node_when_its_run_is_resumed(mastra, kitaru, sync):
+    worker_imports(kitaru, [trace("a", root(**SUSPENDED))], edit=without_node_count)
+    mastra.hold([trace("a", root(**SUSPENDED), resumption("again", "root", entityId="support"))])
+    assert (sync(), writes(kitaru)) == ((0, line(held=1), ""), [])
+
+
+def test_a_session_without_node_count_that_has_an_evaluators_columns_is_fetched_only_once(mastra, kitaru, sync):
+    mastra.hold([chat("a")])
+    worker_imports(kitaru, [chat("a")], edit=without_node_count, evaluator=True)
+    sync()
+    assert (sync(), mastra.fetched()) == ((0, line(held=1), ""), [])
 
 
 def test_a_whole_session_gains_no_node_when_its_trace_has_grown(mastra, kitaru, sync):

@@ -1,10 +1,12 @@
 """Which traces sync takes, from Mastra or from files, and what it says of them."""
 
+import json
+import subprocess
 import sys
 
 import pytest
 
-from builders import at, resumption, trace
+from builders import ROOT, at, resumption, trace
 from sync_builders import (
     DAY,
     NOW,
@@ -15,8 +17,10 @@ from sync_builders import (
     placement,
     root,
     run,
+    score,
     session,
     stored,
+    thumb,
     two_roots,
     verdicts,
     worker_imports,
@@ -181,6 +185,37 @@ def test_a_trace_that_is_in_two_files_arrives_once(kitaru, sync):
     assert stored(kitaru) == expected([chat("a")])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_copies_in_two_files_the_newer_one_is_taken(kitaru, sync, order):
+    abandoned = run("a", start=-40 * DAY, **SUSPENDED)
+    approved = trace("a", *abandoned["spans"], resumption("again", "root", start=-39 * DAY, entityId="support"))
+    files = {"old.json": abandoned, "new.json": approved}
+    assert sync(*list(files)[::order], **files) == (0, line(new=1), "")
+    assert stored(kitaru) == expected([approved])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_copies_in_two_files_the_one_with_a_cost_is_taken(kitaru, sync, order):
+    priced = chat("a") | {"scores": [], "feedback": []}
+    files = {"saved by hand.json": priced | {"metrics": []}, "fetched.json": priced}
+    sync(*list(files)[::order], **files)
+    assert stored(kitaru) == expected([priced])
+
+
+def test_a_row_that_only_one_of_two_files_has_arrives(kitaru, sync):
+    files = {"one.json": run("a") | {"scores": [score(0.5)]}, "two.json": run("a") | {"feedback": [thumb(-1)]}}
+    sync(*files, **files)
+    sync(*files)
+    assert sorted(verdicts(kitaru, "a")) == [("feedback.thumbs", -1, None), ("tone", 0.5, None)]
+
+
+def test_standard_input_is_a_file(stub, kitaru):
+    traces = [chat("a"), run("b")]
+    command = [sys.executable, ROOT / "importer.py", "sync", "-"]
+    assert subprocess.check_output(command, input=json.dumps(traces), text=True) == line(new=2)
+    assert stored(kitaru) == expected(traces)
+
+
 def test_a_file_that_cannot_be_read_fails_alone(kitaru, sync):
     status, out, err = sync(
         "absent.json", "wrong.json", "a.json", **{"wrong.json": {"error": "no"}, "a.json": run("a")}
@@ -208,13 +243,6 @@ def test_a_dry_run_counts_no_sub_agent_as_missing(mastra, sync):
     assert sync("--dry-run") == (0, "support: 0 held, 1 missing\n", "")
     sync()
     assert sync("--dry-run") == (0, "support: 1 held, 0 missing\n", "")
-
-
-def test_a_dry_run_tells_of_a_wrong_namespace(mastra, sync):
-    mastra.hold([run("a")])
-    sync()
-    status, _, err = sync("--dry-run", "--source-namespace", "eu")
-    assert status == 2 and "--source-namespace" in err
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -103,50 +103,12 @@ def test_sync_keeps_no_state_so_a_deleted_session_comes_back(mastra, kitaru, syn
     assert os.listdir(tmp_path) == []
 
 
-def test_a_deleted_later_session_of_a_trace_comes_back(mastra, kitaru, sync):
-    mastra.hold([two_roots("t")])
-    sync()
-    kitaru.delete_session(session(kitaru, "t:second"))
-    assert sync() == (0, line(new=1, held=1), "")
-    assert stored(kitaru) == expected(mastra.traces.values())
-
-
 def test_a_session_stays_when_mastra_drops_its_trace(mastra, kitaru, sync):
     mastra.hold([run("a"), run("b")])
     sync()
     mastra.delete("a")
     assert sync() == (0, line(held=1), "")
     assert (writes(kitaru), placement(kitaru)) == ([], {"support": ["a", "b"]})
-
-
-@pytest.mark.parametrize("agent", ["support", "billing"])
-def test_a_later_run_that_joins_a_held_trace_gets_its_session(mastra, kitaru, sync, agent):
-    joined = two_roots("t", agent)
-    mastra.hold([joined | {"spans": joined["spans"][:2]}])
-    sync()
-    mastra.hold([joined])
-    assert sync().status == 0
-    assert stored(kitaru) == expected([joined])
-    assert "t:second" in placement(kitaru)[agent]
-
-
-def test_an_earlier_run_that_is_stored_late_gets_a_session_and_the_held_one_is_not_doubled(mastra, kitaru, sync):
-    joined = two_roots("t")
-    mastra.hold([joined | {"spans": joined["spans"][2:]}])  # As a store shows it that keeps only ended spans.
-    sync()
-    mastra.hold([joined])
-    assert sync().status == 0
-    assert sorted(sorted(nodes) for nodes in kitaru.nodes.values()) == [["a", "first"], ["b", "second"]]
-    sync()
-    assert writes(kitaru) == []
-
-
-def test_each_root_of_a_trace_goes_to_its_own_agent(mastra, kitaru, sync):
-    mastra.hold([two_roots("t", "billing")])
-    assert sync() == (0, line("billing", new=1) + line("support", new=1), "")
-    assert placement(kitaru) == {"support": ["t"], "billing": ["t:second"]}
-    assert sync() == (0, line("billing", held=1) + line("support", held=1), "")
-    assert mastra.fetched() == []
 
 
 @pytest.mark.parametrize(
@@ -244,39 +206,6 @@ def test_the_parameters_are_converts(mastra, kitaru, sync, flags, params):
     assert stored(kitaru) == expected(mastra.traces.values(), params)
     assert sync(*flags) == (0, line(held=3 + len(orphaned)), "")
     assert (writes(kitaru), mastra.fetched()) == ([], [])
-
-
-NAMESPACES = {"none": [], "eu": ["--source-namespace", "eu"], "us": ["--source-namespace", "us"]}
-
-
-@pytest.mark.parametrize("source", [[], ["traces.json"]], ids=["Mastra", "a file"])
-@pytest.mark.parametrize(("first", "second"), [("none", "eu"), ("eu", "none"), ("eu", "us")])
-def test_sync_stops_rather_than_double_a_trace_under_another_namespace(mastra, kitaru, sync, first, second, source):
-    mastra.hold([run("a")])
-    sync(*NAMESPACES[first])
-    status, _, err = sync(*source, *NAMESPACES[second], **{"traces.json": [run("a")]})
-    assert (status, writes(kitaru)) == (2, [])
-    assert "--source-namespace" in err and "--into" in err and err.count("error:") == 1
-
-
-def test_a_wrong_namespace_stops_sync_before_it_writes_a_new_trace_that_began_earlier(mastra, kitaru, sync):
-    mastra.hold([run("held", start=50)])
-    sync()
-    mastra.put(run("new"))
-    assert (sync(*NAMESPACES["eu"]).status, writes(kitaru)) == (2, [])
-
-
-def test_deployments_whose_trace_ids_collide_share_an_agent_under_their_namespaces(mastra, kitaru, sync):
-    mastra.hold([run("a")])
-    sync(*NAMESPACES["eu"])
-    mastra.hold([run("a", start=1)])
-    assert sync(*NAMESPACES["us"]) == (0, line(new=1), "")
-
-
-def test_another_namespace_may_go_into_another_agent(mastra, sync):
-    mastra.hold([run("a")])
-    sync()
-    assert sync(*NAMESPACES["eu"], "--into", "again") == (0, line("again", new=1), "")
 
 
 @pytest.mark.parametrize("modes", [([], ["--replay-context", "history-only"])[::step] for step in (1, -1)])
