@@ -1,12 +1,13 @@
 """A burst of real runs arrives with its cost, scores and feedback, for little more than one request a trace."""
 
 import json
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
 import pytest
-from mastra_app import MastraApp, iso, now, wait_for_rows
+from mastra_app import MastraApp, iso, mastra_app, now, wait_for_rows
 
 from builders import run_import
 
@@ -24,14 +25,21 @@ class Burst(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def bursts(apps):
+def servers(kitaru):
+    """Servers of this module's own, as DuckDB grows slow with so many runs, and fails some empty listings."""
+    with ExitStack() as stack:
+        yield {server: stack.enter_context(mastra_app(*server, kitaru.env)) for server in SERVERS}
+
+
+@pytest.fixture(scope="module")
+def bursts(servers):
     """Return the start, the trace ids and the end of a burst on each server. One ages while the next runs."""
-    return {server: (now(), apps(*server).control("agentBurst", count=RUNS), now()) for server in SERVERS}
+    return {server: (now(), servers[server].control("agentBurst", count=RUNS), now()) for server in SERVERS}
 
 
 @pytest.fixture(scope="module", params=SERVERS, ids="-".join)
-def burst(request, bursts, apps, fetch):
-    app, (since, trace_ids, until) = apps(*request.param), bursts[request.param]
+def burst(request, bursts, servers, fetch):
+    app, (since, trace_ids, until) = servers[request.param], bursts[request.param]
     wait_for_rows(until)
     app.control("takeRequests")
 
@@ -73,8 +81,8 @@ def test_it_takes_little_more_than_one_request_a_trace(burst):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_an_old_window_brings_the_feedback_that_was_given_today(apps, fetch, version):
-    app, start = apps(version, "duckdb"), datetime.now(UTC) - timedelta(days=20)
+def test_an_old_window_brings_the_feedback_that_was_given_today(servers, fetch, version):
+    app, start = servers[version, "duckdb"], datetime.now(UTC) - timedelta(days=20)
     old = app.copies(app.run("tool_run")["trace_id"], [start + timedelta(seconds=number) for number in range(30)])
     app.control("giveFeedback", traceId=old[7], comment="Wrong parcel.")
 
@@ -83,8 +91,8 @@ def test_an_old_window_brings_the_feedback_that_was_given_today(apps, fetch, ver
     assert (len(traces), comments) == (len(old), [(old[7], "Wrong parcel.")])
 
 
-def test_scores_and_ratings_that_were_written_in_bulk_all_arrive_though_duckdb_orders_them_at_random(apps, fetch):
-    app, since = apps("1.85.0", "duckdb"), now()
+def test_scores_and_ratings_that_were_written_in_bulk_all_arrive_though_duckdb_orders_them_at_random(servers, fetch):
+    app, since = servers["1.85.0", "duckdb"], now()
     trace_ids = app.control("agentBurst", count=RUNS, inBulk=True)
     app.wait_for_clock()
 
