@@ -3902,10 +3902,7 @@ _MOST_STALLED_PAGES = 3  # Empty, or the same as the one before.
 _MOST_PAGES = 1000  # Of one instant's spans, or of one trace's rows.
 _ROUTE_FAULT_SECONDS = 60  # How long a route that fails is not asked again.
 _OPTIONAL_ROUTES = (*_ROW_KINDS, "branches")
-_ROUTE_FILTERS: dict[str, _Json] = {  # Every request for the route has these, if not others in their place.
-    "metrics": {"name": json.dumps(_TOTAL_METRICS)},
-    "branches": {"spanType": _AGENT},
-}
+_ROUTE_FILTERS = {"metrics": {"name": json.dumps(_TOTAL_METRICS)}}  # Every request for the route has these.
 _SPAN_SCORES = "span scores"  # The route of a run's own scores, which every store has.
 _MILLISECOND = timedelta(milliseconds=1)  # The grain of Mastra's times.
 # Stores order a tie at random, so paging by offset shows some of its rows twice and others never. Which ones, changes
@@ -4399,12 +4396,33 @@ def _settled_rows(window: _Window, query: _Query, mastra: _Mastra) -> Iterator[_
 
 def _root_rows(filters: _Json, since: datetime, until: datetime, mastra: _Mastra) -> Iterator[_Listed]:
     """Core 1.51 lists no root under an outside parent, and Postgres vNext only a trace's last. `/branches` has all."""
-    listings = [mastra.by_time("traces", filters, since, until)]
+    listings = [_spans_by_time("traces", filters, since, until, mastra)]
     for span_type in _RUNS:
         if filters.get("spanType", span_type) == span_type and mastra.has_route("branches"):
-            branches = mastra.by_time("branches", filters | {"spanType": span_type}, since, until)
-            listings.append(filter(_may_be_root, branches))
+            listings.append(_branches(filters | {"spanType": span_type}, since, until, mastra))
     yield from heapq.merge(*listings, key=attrgetter("time"))
+
+
+def _branches(filters: _Json, since: datetime, until: datetime, mastra: _Mastra) -> Iterator[_Listed]:
+    try:
+        yield from filter(_may_be_root, _spans_by_time("branches", filters, since, until, mastra))
+    except _Fault as fault:
+        raise _Hindered(f"/branches: {fault}, or do without it: --skip branches") from None
+
+
+def _spans_by_time(name: str, filters: _Json, since: datetime, until: datetime, mastra: _Mastra) -> Iterator[_Listed]:
+    """A DuckDB of some size answers 500 to a type that it holds only outside the range. Then we filter by type."""
+    try:
+        for listed in mastra.by_time(name, filters, since, until):
+            since = listed.time
+            yield listed
+    except _KeptFailing:
+        if "spanType" not in filters:
+            raise
+        of_any_type = {field: value for field, value in filters.items() if field != "spanType"}
+        for listed in mastra.by_time(name, of_any_type, since, until):
+            if not listed.row or listed.row.get("spanType") == filters["spanType"]:
+                yield listed
 
 
 def _may_be_root(branch: _Listed) -> bool:

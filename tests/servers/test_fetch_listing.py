@@ -308,3 +308,11 @@ def test_side_work_that_shares_a_trace_does_not_hide_its_run_on_vnext(stub, pull
     stub.be_vnext()
     stub.hold([trace("t", span("root", start=10), span("side", start=side_start, **side_root))])
     assert (pull().errors, stub.fetched()) == ([], ["t"])
+
+
+@pytest.mark.parametrize(("query", "selected"), [({}, ["agent", "flow"]), ({"workflow": "x"}, ["flow"])])
+def test_a_store_that_fails_to_filter_by_type_is_listed_without_that_filter(stub, pull, query, selected):
+    stub.be_duckdb()
+    stub.hold([run_at("agent", 0, entityId="x"), run_at("flow", 1, parent="tracer", kind="workflow_run", entityId="x")])
+    stub.hooks.append(lambda asked: refusal(500) if asked.query.get("spanType") == "workflow_run" else None)
+    assert pull(**query) == (selected, [])
