@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-import readme
 from expectations import billed, summary, trace_ids
 from kitaru_client import counts
 from mastra_app import now
