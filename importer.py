@@ -1022,7 +1022,7 @@ class _Masker:
         if type(member) is list and len(member) in (2, 3) and _is_label(member[-2]):
             *label, value = member
             return [*self.mask(label, place), self.mask(value, place, label[-1], _suspicion(name, inherited))]
-        if index and _is_header(members[index - 1], member):
+        if index and _is_name_and_secret(members[index - 1], member):
             return self.mask(member, place, members[index - 1], _suspicion(name, inherited))
         return self.mask(member, place, name, inherited)
 
@@ -1063,7 +1063,7 @@ def _is_label(value: Any) -> bool:
     return type(value) is str and (" " not in value or _suspicion(value) == _CERTAIN)
 
 
-def _is_header(name: Any, value: Any) -> bool:
+def _is_name_and_secret(name: Any, value: Any) -> bool:
     """Tell whether two neighbours in a flat list are a credential's header and its value, rather than two names."""
     if type(value) is not str or not (_is_label(name) and _suspicion(name)):
         return False
@@ -2506,11 +2506,14 @@ def _lacks_usage(tree: _Tree, report: _Report) -> bool:
         return True
     if span.type == _GENERATION and any(report.tokens.values()) and not _total(report.included):
         return False  # It has the tokens that its steps lack.
-    if report.included and not (span.type == _STEP and span.reports_usage and len(report.included) == 1):
+    covers_its_only_call = span.type == _STEP and span.reports_usage and len(report.included) == 1
+    if report.included and not covers_its_only_call:
         return any(_lacks_usage(tree, each) for each in report.included)
+    return span.role in _MODEL_SPANS and not span.reports_usage and _was_answered(tree, span)
+
+
+def _was_answered(tree: _Tree, span: _Span) -> bool:
     has_finished = span.finish_reason not in (None, "retry", "suspended", *_BAD_FINISH_REASONS)
-    if span.role not in _MODEL_SPANS or span.reports_usage:
-        return False
     return has_finished or span in tree.with_chunks or _broke_off(tree, span)
 
 
